@@ -1,0 +1,14 @@
+//! Bounds on untrusted input, each well above what real models need. `docs/limits.md` lists them.
+
+/// Axes of one tensor.
+pub const RANK: usize = 16;
+/// Elements of one constant.
+pub const CONSTANT_ELEMENTS: usize = 1 << 34;
+/// Bytes of one tensor that the interpreter computes.
+pub const TENSOR_BYTES: usize = 4 << 30;
+/// Tensors in a model, and operators in a model.
+pub const GRAPH_SIZE: usize = 2_000_000;
+/// Subgraphs calling subgraphs.
+pub const NESTING: usize = 64;
+/// Subgraph calls, and so loop iterations, for one sample.
+pub const CALLS: usize = 1_000_000;

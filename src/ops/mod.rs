@@ -1,0 +1,40 @@
+//! All that is known about each operator: one [`Descriptor`], in the file of its family.
+//!
+//! An operator without a descriptor cannot be run, and passes through the quantizer unchanged.
+
+mod control;
+mod descriptor;
+mod kernel;
+mod layer;
+mod site;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+pub use descriptor::{Breach, Descriptor, Operands, Scales, Version, v};
+pub use kernel::{Inputs, Kernel, Operand, Outputs, kernel, single};
+pub use layer::{Compute, Form, Granularity, Layer, LayerForm, LayerKind, WeightType};
+pub use site::{Site, activation_bounds, activation_codes};
+
+use crate::ir::Node;
+use crate::schema::BuiltinOperator;
+
+#[rustfmt::skip]
+const FAMILIES: &[&[Descriptor]] = &[
+    control::OPERATORS,
+];
+
+pub fn descriptors() -> impl Iterator<Item = &'static Descriptor> {
+    FAMILIES.iter().copied().flatten()
+}
+
+pub fn descriptor(node: &Node) -> Option<&'static Descriptor> {
+    static BUILTINS: LazyLock<HashMap<BuiltinOperator, &Descriptor>> =
+        LazyLock::new(|| descriptors().map(|descriptor| (descriptor.code, descriptor)).collect());
+    match node.code {
+        BuiltinOperator::CUSTOM => {
+            descriptors().find(|d| d.custom.is_some() && d.custom == node.custom_code.as_deref())
+        }
+        code => BUILTINS.get(&code).copied(),
+    }
+}

@@ -1,0 +1,82 @@
+//! Memory for weights, which may be larger than the machine's.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::Path;
+
+use bytes::Bytes;
+use memmap2::{Mmap, MmapOptions};
+
+use super::pool::Buffer;
+use crate::error::{Context, Result, ensure};
+
+/// The contents of a file: mapped if it is a regular one, read if it is a pipe.
+pub fn map_file(path: &Path) -> Result<Bytes> {
+    let open = || -> Result<Bytes> {
+        let mut file = File::open(path)?;
+        let metadata = file.metadata()?;
+        ensure!(!metadata.is_dir(), "this is a folder, not a file");
+        if !metadata.is_file() {
+            let mut bytes = Vec::new();
+            file.read_to_end(&mut bytes)?;
+            return Ok(bytes.into());
+        }
+        // SAFETY: the map is read-only, and this program replaces files by renaming, never in
+        // place. Like every runtime that maps models, it trusts others not to truncate the file.
+        Ok(Bytes::from_owner(unsafe { Mmap::map(&file)? }))
+    };
+    open().at(|| path.display())
+}
+
+/// Keeps new weights: on the heap up to a budget, and past it in a temporary file, whose pages the
+/// system can drop.
+#[derive(Default)]
+pub struct Store(std::sync::Mutex<Usage>);
+
+#[derive(Default)]
+struct Usage {
+    heap: usize,
+    spill: Option<(File, u64)>,
+}
+
+impl Store {
+    const HEAP_BUDGET: usize = 160 << 20;
+
+    /// Keeps the concatenation of `pieces`, which come to `len` bytes, aligned for any type.
+    pub fn keep<P: AsRef<[u8]>>(
+        &self,
+        len: usize,
+        pieces: impl IntoIterator<Item = P>,
+    ) -> Result<Bytes> {
+        let lock = || self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let mut usage = lock();
+        if len < 1 << 16 || usage.heap + len <= Self::HEAP_BUDGET {
+            usage.heap += len;
+            drop(usage);
+            let (mut buffer, mut at) = (Buffer::zeroed(len), 0);
+            for piece in pieces {
+                let piece = piece.as_ref();
+                buffer.as_mut()[at..at + piece.len()].copy_from_slice(piece);
+                at += piece.len();
+            }
+            return Ok(Bytes::from_owner(buffer).slice(..len));
+        }
+        // Pieces may be computed on the thread pool, so the lock cannot be held meanwhile.
+        let spill = usage.spill.take();
+        drop(usage);
+        let append = || -> Result<Bytes> {
+            let (mut file, start) =
+                spill.map_or_else(|| tempfile::tempfile().map(|file| (file, 0)), Ok)?;
+            for piece in pieces {
+                file.write_all(piece.as_ref())?;
+            }
+            let padded = len.next_multiple_of(64);
+            file.write_all(&[0; 64][..padded - len])?;
+            // SAFETY: the file has no name, and is only ever appended to.
+            let map = unsafe { MmapOptions::new().offset(start).len(len).map(&file)? };
+            lock().spill = Some((file, start + padded as u64));
+            Ok(Bytes::from_owner(map))
+        };
+        append().at(|| format!("a temporary file in {}", std::env::temp_dir().display()))
+    }
+}

@@ -1,0 +1,9 @@
+//! Between files and the IR. Only this module turns file indices into ids and back.
+
+mod attachments;
+mod export;
+mod import;
+mod metadata;
+
+pub use export::{Layout, export, export_as};
+pub use import::import;
