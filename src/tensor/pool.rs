@@ -54,7 +54,10 @@ impl Pool {
     pub fn tensor(&mut self, dtype: TensorType, shape: &[usize]) -> Result<Tensor> {
         let len = dtype.bytes_for(shape)?;
         ensure!(
-            len <= limits::TENSOR_BYTES && shape.len() <= limits::RANK,
+            len <= limits::TENSOR_BYTES
+                && shape.len() <= limits::RANK
+                // An empty tensor takes no bytes, but kernels still multiply its lengths.
+                && shape.iter().all(|&axis| axis <= limits::TENSOR_BYTES),
             "a tensor of shape {shape:?} is past the limit of {} GiB or {} axes",
             limits::TENSOR_BYTES >> 30,
             limits::RANK
