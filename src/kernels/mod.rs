@@ -2,4 +2,6 @@
 
 pub mod linalg;
 pub mod simd;
+pub mod strided;
+mod transpose;
 pub mod window;

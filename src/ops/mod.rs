@@ -6,6 +6,7 @@ mod control;
 mod descriptor;
 mod kernel;
 mod layer;
+mod movement;
 mod site;
 
 use std::collections::HashMap;
@@ -22,6 +23,13 @@ use crate::schema::BuiltinOperator;
 #[rustfmt::skip]
 const FAMILIES: &[&[Descriptor]] = &[
     control::OPERATORS,
+    movement::gather::OPERATORS,
+    movement::generate::OPERATORS,
+    movement::join::OPERATORS,
+    movement::pad::OPERATORS,
+    movement::rearrange::OPERATORS,
+    movement::reshape::OPERATORS,
+    movement::slice::OPERATORS,
 ];
 
 pub fn descriptors() -> impl Iterator<Item = &'static Descriptor> {
