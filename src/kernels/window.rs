@@ -30,6 +30,21 @@ impl Slide {
         Ok(Self { input, output, taps, stride, dilation, pad: if same { pad } else { 0 } })
     }
 
+    /// A window of one element that visits each of `len`.
+    pub fn pointwise(len: usize) -> Self {
+        Self { input: len, output: len, taps: 1, stride: 1, dilation: 1, pad: 0 }
+    }
+
+    /// The positions that one window spreads over.
+    pub fn span(&self) -> usize {
+        (self.taps - 1) * self.dilation + 1
+    }
+
+    /// The positions that all windows spread over, padding included.
+    pub fn reach(&self) -> usize {
+        self.output.saturating_sub(1) * self.stride + self.span()
+    }
+
     /// The input position that `tap` reads for `output`, unless it falls in the padding.
     #[inline(always)]
     pub fn source(&self, output: usize, tap: usize) -> Option<usize> {

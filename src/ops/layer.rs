@@ -151,6 +151,12 @@ impl LayerKind {
     /// How a convolution's window moves over an image of `[height, width]`. The image of a
     /// transposed convolution is its output.
     pub fn slides(self, site: &Site, image: [usize; 2]) -> Result<[Slide; 2]> {
+        let filter = &site.input(1)?.shape;
+        ensure!(filter.len() == 4, "its filter has the shape {filter:?}, not 4 axes");
+        self.stepping(site).slides(image, [filter[1], filter[2]])
+    }
+
+    pub fn stepping(self, site: &Site) -> Stepping<2> {
         let (padding, strides, dilations) = match self {
             Self::Depthwise => {
                 let o: DepthwiseConv2DOptions = site.options();
@@ -165,17 +171,31 @@ impl LayerKind {
                 (o.padding, [o.stride_h, o.stride_w], [o.dilation_h_factor, o.dilation_w_factor])
             }
         };
-        let filter = &site.input(1)?.shape;
-        ensure!(filter.len() == 4, "its filter has the shape {filter:?}, not 4 axes");
-        let slide = |axis: usize| {
-            Slide::new(
+        Stepping { padding, strides, dilations }
+    }
+}
+
+/// The options that move a window along `N` axes.
+#[derive(Clone, Copy)]
+pub struct Stepping<const N: usize> {
+    pub padding: Padding,
+    pub strides: [i32; N],
+    pub dilations: [i32; N],
+}
+
+impl<const N: usize> Stepping<N> {
+    pub fn slides(&self, image: [usize; N], taps: [usize; N]) -> Result<[Slide; N]> {
+        let mut slides = image.map(Slide::pointwise);
+        for (axis, slide) in slides.iter_mut().enumerate() {
+            let (stride, dilation) = (self.strides[axis], self.dilations[axis]);
+            *slide = Slide::new(
                 image[axis],
-                filter[axis + 1],
-                strides[axis],
-                dilations[axis],
-                padding == Padding::SAME,
-            )
-        };
-        Ok([slide(0)?, slide(1)?])
+                taps[axis],
+                stride,
+                dilation,
+                self.padding == Padding::SAME,
+            )?;
+        }
+        Ok(slides)
     }
 }

@@ -6,7 +6,9 @@ mod control;
 mod descriptor;
 mod kernel;
 mod layer;
+mod layers;
 mod movement;
+mod pool;
 mod site;
 
 use std::collections::HashMap;
@@ -15,6 +17,7 @@ use std::sync::LazyLock;
 pub use descriptor::{Breach, Descriptor, Operands, Scales, Version, v};
 pub use kernel::{Inputs, Kernel, Operand, Outputs, kernel, single};
 pub use layer::{Compute, Form, Granularity, Layer, LayerForm, LayerKind, WeightType};
+pub use layers::replace_transpose_conv_bias;
 pub use site::{Site, activation_bounds, activation_codes};
 
 use crate::ir::Node;
@@ -23,6 +26,8 @@ use crate::schema::BuiltinOperator;
 #[rustfmt::skip]
 const FAMILIES: &[&[Descriptor]] = &[
     control::OPERATORS,
+    layers::OPERATORS,
+    pool::OPERATORS,
     movement::gather::OPERATORS,
     movement::generate::OPERATORS,
     movement::join::OPERATORS,
