@@ -4,25 +4,37 @@
 
 mod error;
 mod limits;
+mod output;
 mod progress;
+mod size;
 
 mod numeric;
 mod schema;
 
 mod tensor;
 
+mod data;
 mod ir;
 mod kernels;
 
 mod ops;
 mod target;
 
+mod feed;
 mod interpreter;
+mod source;
 mod tflite;
 
+mod run;
+
+pub use data::{Data, ImageOptions, InputKey, Normalization, Resize};
 pub use error::{Error, ErrorKind, Printable, Result};
 pub use numeric::{Affine, Range};
+pub use output::{check_output_path, write_atomically};
 pub use progress::Progress;
+pub use run::{RunOptions, RunOutput, RunSummary, run, run_to_npz};
 pub use schema::TensorType;
+pub use size::ByteSize;
+pub use source::ModelFile;
 pub use target::{Rounding, Target};
 pub use tensor::{Element, Tensor};

@@ -12,3 +12,9 @@ pub const GRAPH_SIZE: usize = 2_000_000;
 pub const NESTING: usize = 64;
 /// Subgraph calls, and so loop iterations, for one sample.
 pub const CALLS: usize = 1_000_000;
+/// Bytes of one array in an `.npz` file, once unzipped.
+pub const UNZIPPED_BYTES: u64 = 32 << 30;
+/// Pixels of one image.
+pub const IMAGE_PIXELS: u64 = 250_000_000;
+/// Files in one folder of samples, with its subfolders.
+pub const FOLDER_FILES: usize = 5_000_000;

@@ -1,1 +1,7 @@
-fn main() {}
+//! The `quantize` command. It uses only the library's public interface.
+
+mod cli;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -93,6 +93,13 @@ impl Reader<'_> {
             None => Ok(fields),
         }
     }
+
+    /// Opens the tables of the vector in `slot`, for a schema of which only a part is read.
+    pub fn tables(&mut self, fields: &Fields, slot: u16) -> Result<Vec<Fields>> {
+        let Some(at) = fields.position(slot) else { return Ok(Vec::new()) };
+        let (start, count) = self.vector(at, 4)?;
+        (0..count).map(|index| self.table(start + 4 * index, "", u16::MAX)).collect()
+    }
 }
 
 pub(super) fn newer(what: impl Display) -> Error {

@@ -1,0 +1,134 @@
+//! One file, array or tensor that holds samples, before it is read.
+
+use std::fmt::{self, Display};
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::array::Array;
+use super::{ImageOptions, Slot, npy};
+use crate::error::{Result, unsupported};
+use crate::tensor::{Tensor, map_file};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Format {
+    Table,
+    Raw,
+    Sound,
+    NumPy,
+    Image,
+}
+
+impl Format {
+    pub const KNOWN: &str = ".npy, .npz, JPEG, PNG, WebP, BMP, WAV, .bin, CSV or TSV";
+
+    pub fn by_extension(path: &Path) -> Option<Self> {
+        Some(match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
+            "npy" | "npz" => Self::NumPy,
+            "jpg" | "jpeg" | "jpe" | "jfif" | "png" | "webp" | "bmp" => Self::Image,
+            "wav" | "wave" => Self::Sound,
+            "bin" | "raw" => Self::Raw,
+            "csv" | "tsv" => Self::Table,
+            _ => return None,
+        })
+    }
+
+    /// For pipes, and other files without a telling name.
+    pub fn by_contents(bytes: &[u8]) -> Option<Self> {
+        let starts = |magic: &[u8]| bytes.starts_with(magic);
+        let riff = bytes.get(8..12).filter(|_| starts(b"RIFF"));
+        let is_text = |byte: &u8| !byte.is_ascii_control() || byte.is_ascii_whitespace();
+        if starts(npy::MAGIC) || starts(b"PK") {
+            Some(Self::NumPy)
+        } else if starts(b"\xff\xd8\xff") || starts(b"\x89PNG") || riff == Some(b"WEBP") {
+            Some(Self::Image)
+        } else if riff == Some(b"WAVE") {
+            Some(Self::Sound)
+        } else {
+            bytes.iter().take(1024).all(is_text).then_some(Self::Table)
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Item {
+    Stacked(Tensor),
+    /// Exactly one sample, with its place among those given.
+    Sample(usize, Tensor),
+    File(File),
+}
+
+#[derive(Clone, Debug)]
+pub struct File {
+    pub path: Arc<Path>,
+    pub format: Format,
+    /// The contents of a file that the user named, which may be a pipe. Those in folders are
+    /// mapped on demand, as a process can map only so many.
+    pub held: Option<Bytes>,
+    /// The position and the name of an array in an `.npz` file.
+    pub member: Option<(usize, String)>,
+}
+
+impl File {
+    pub fn bytes(&self) -> Result<Bytes> {
+        self.held.clone().map_or_else(|| map_file(&self.path), Ok)
+    }
+
+    /// The array in an `.npy` file or `.npz` member.
+    pub(super) fn numpy(&self, bytes: Bytes) -> Result<Array> {
+        match self.member {
+            Some((index, _)) => npy::read_member(bytes, index),
+            None => npy::read(bytes),
+        }
+    }
+}
+
+impl Item {
+    /// The name of the array in its archive, or else of the file without its extension.
+    pub fn name(&self) -> Option<&str> {
+        match self {
+            Self::File(File { member: Some((_, name)), .. }) => Some(name),
+            Self::File(file) => file.path.file_stem()?.to_str(),
+            _ => None,
+        }
+    }
+
+    pub fn format(&self) -> Option<Format> {
+        if let Self::File(file) = self { Some(file.format) } else { None }
+    }
+
+    pub fn is_array(&self) -> bool {
+        matches!(self.format(), None | Some(Format::NumPy))
+    }
+
+    /// Reads the item. Formats that do not state a shape and a type take those of `slot`.
+    pub(super) fn open(&self, slot: &Slot, images: &ImageOptions) -> Result<Array> {
+        let file = match self {
+            Self::Stacked(tensor) | Self::Sample(_, tensor) => {
+                return Ok(Array::of(tensor.clone()));
+            }
+            Self::File(file) => file,
+        };
+        let bytes = file.bytes()?;
+        let _ = (slot, images);
+        match file.format {
+            Format::NumPy => file.numpy(bytes),
+            _ => Err(unsupported!("this format cannot be read")),
+        }
+        .map_err(|error| error.at(self))
+    }
+}
+
+impl Display for Item {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stacked(_) => write!(f, "the array in memory"),
+            Self::Sample(index, _) => write!(f, "sample {index}"),
+            Self::File(File { path, member: None, .. }) => write!(f, "{}", path.display()),
+            Self::File(File { path, member: Some((_, name)), .. }) => {
+                write!(f, "{}[{name}]", path.display())
+            }
+        }
+    }
+}

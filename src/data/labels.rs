@@ -1,0 +1,107 @@
+//! The class of each sample: from an array, a text file, or the names of folders.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+
+use super::convert::whole_numbers;
+use super::item::Format;
+use super::{Item, listing};
+use crate::error::{Context, Result, ensure, invalid};
+use crate::tensor::Tensor;
+
+/// Whether an array of this name holds labels, by the usual conventions.
+pub fn is_label_name(name: &str) -> bool {
+    let names = ["y", "label", "labels", "target", "targets", "class", "classes"];
+    name.to_ascii_lowercase().split(['_', '-']).any(|word| names.contains(&word))
+}
+
+/// The labels in a file that the user named.
+pub fn read_file(path: &Path) -> Result<Vec<usize>> {
+    let mut items = listing::named_file(path)?;
+    if items.len() > 1 {
+        items.retain(|item| item.name().is_some_and(is_label_name));
+    }
+    ensure!(items.len() == 1, "{}: expected one array named `labels`", path.display());
+    read(&items[0])
+}
+
+pub fn read(item: &Item) -> Result<Vec<usize>> {
+    match item {
+        Item::Stacked(tensor) | Item::Sample(_, tensor) => from_tensor(tensor),
+        Item::File(file) if file.format == Format::NumPy => {
+            from_tensor(&file.numpy(file.bytes()?).and_then(|array| array.whole()).at(|| item)?)
+        }
+        Item::File(file) => from_text(&String::from_utf8_lossy(&file.bytes()?)),
+    }
+    .at(|| item)
+}
+
+/// Class numbers, or one-hot rows.
+fn from_tensor(tensor: &Tensor) -> Result<Vec<usize>> {
+    let values = whole_numbers(tensor)?;
+    let label = |row: &[i64]| match row {
+        &[label] => usize::try_from(label).map_err(|_| invalid!("the label {label} is negative")),
+        _ => {
+            let hot = row.iter().position(|&x| x == 1);
+            hot.filter(|_| row.iter().filter(|&&x| x != 0).count() == 1)
+                .ok_or_else(|| invalid!("{tensor:?} is neither class numbers nor one-hot rows"))
+        }
+    };
+    let width = tensor.shape().iter().skip(1).next_back().map_or(1, |&width| width.max(1));
+    values.chunks(width).map(label).collect()
+}
+
+/// One number on each line, under an optional heading.
+fn from_text(text: &str) -> Result<Vec<usize>> {
+    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).enumerate();
+    let mut labels = Vec::new();
+    for (index, line) in lines.filter(|(_, line)| !line.is_empty()) {
+        match line.parse::<f64>() {
+            Ok(label) if label >= 0.0 && label.fract() == 0.0 => labels.push(label as usize),
+            Err(_) if index == 0 => {}
+            _ => {
+                return Err(invalid!(
+                    "line {} is `{line:.40}`; expected each sample's class number, one to a line",
+                    index + 1
+                ));
+            }
+        }
+    }
+    Ok(labels)
+}
+
+/// Numbers class folders: by their place among the model's own `classes` if all are there, by their
+/// names if those are numbers, and otherwise alphabetically, as Keras and torchvision do.
+pub fn number_folders<'a>(
+    folders: &BTreeSet<&'a str>,
+    classes: &[String],
+) -> HashMap<&'a str, usize> {
+    let by = |number: &dyn Fn(&str) -> Option<usize>| -> Option<HashMap<_, _>> {
+        folders.iter().map(|&folder| Some((folder, number(folder)?))).collect()
+    };
+    by(&|folder| classes.iter().position(|class| class == folder))
+        .or_else(|| by(&|folder| folder.parse().ok()))
+        .unwrap_or_else(|| folders.iter().copied().zip(0..).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn labels_come_in_several_forms() {
+        let one_hot = Tensor::new(&[2, 3], &[0.0_f32, 0.0, 1.0, 1.0, 0.0, 0.0]).unwrap();
+        assert_eq!(from_tensor(&one_hot).unwrap(), [2, 0]);
+        assert_eq!(from_tensor(&Tensor::new(&[2, 1], &[2_u8, 0]).unwrap()).unwrap(), [2, 0]);
+        assert_eq!(from_text("\u{feff}label\r\n2\r\n\r\n0.0e0\r\n").unwrap(), [2, 0]);
+        assert!(from_text("cat\ndog\n").is_err());
+    }
+
+    #[test]
+    fn folders_are_numbered() {
+        let classes = ["dog", "bird", "cat"].map(String::from);
+        assert_eq!(number_folders(&["cat", "dog"].into(), &classes)["cat"], 2);
+        assert_eq!(number_folders(&["cat", "dog"].into(), &[])["cat"], 0);
+        assert_eq!(number_folders(&["10", "2"].into(), &[])["10"], 10);
+    }
+}

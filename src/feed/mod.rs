@@ -1,0 +1,250 @@
+//! Joins data to a model: the samples of each entry, in the form that its graph takes.
+//!
+//! Inputs are matched by name, never by accident of order. What stored numbers mean, real values
+//! or codes, is settled by the first model, so that a second one is given the same real values.
+
+mod matching;
+mod metadata;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::data::{Data, Labels, Random, Samples, Series, Slot, labels};
+use crate::error::{Context, Result, ensure, invalid};
+use crate::ir::{Entry, Graph, Model, Port};
+use crate::tensor::Tensor;
+use matching::{Door, Share};
+
+/// The samples of one entry. They are read on demand, and clones share them.
+#[derive(Clone)]
+pub struct Feed {
+    pub entry: Entry,
+    columns: Vec<Column>,
+    /// The indices of the columns that are in use, if not all.
+    picks: Option<Arc<[usize]>>,
+    len: usize,
+    labels: Option<Arc<[usize]>>,
+    notices: Arc<[String]>,
+}
+
+/// The samples of one input.
+#[derive(Clone)]
+struct Column {
+    samples: Arc<dyn Samples>,
+    /// The input that the samples were first matched to, and the one that they go to now. Tensors
+    /// that were made for a graph have neither.
+    first: Option<Arc<Slot>>,
+    slot: Option<Arc<Slot>>,
+}
+
+impl Column {
+    fn new(samples: impl Samples + 'static, slot: Option<&Slot>) -> Self {
+        let slot = slot.cloned().map(Arc::new);
+        Self { samples: Arc::new(samples), first: slot.clone(), slot }
+    }
+
+    fn read(&self, index: usize) -> Result<Tensor> {
+        let sample = self.samples.read(index)?;
+        let Some(slot) = &self.slot else { return Ok(sample) };
+        let coded = self.first.as_ref().unwrap_or(slot).codes_in(&sample);
+        let shape = slot.one(sample.shape()).ok_or_else(|| slot.misfit(sample.shape()));
+        shape
+            .and_then(|shape| slot.convert(sample.reshaped(&shape)?, coded))
+            .at(|| self.samples.describe(index))
+    }
+}
+
+impl Data {
+    /// One feed for each entry that the data covers, of which there must be one at least.
+    pub(crate) fn feeds(&self, model: &Model) -> Result<Vec<Feed>> {
+        ensure!(!self.is_empty(), "no data was given");
+        ensure!(
+            self.limit != Some(0) && !matches!(self.random, Some((0, _))),
+            "at least one sample is needed"
+        );
+        let doors: Vec<_> = model.entries().into_iter().map(|e| Door::new(model, e)).collect();
+        let feeds = match self.random {
+            Some((count, seed)) => {
+                doors.into_iter().map(|door| random(door, count, seed)).collect()
+            }
+            None => self.read_feeds(model, &doors)?,
+        };
+        let spread = |feed: Feed| match self.limit.filter(|&limit| limit < feed.len) {
+            Some(limit) => {
+                let pick = |i: usize| (i as u128 * feed.len as u128 / limit as u128) as usize;
+                feed.subset(&(0..limit).map(pick).collect::<Vec<_>>())
+            }
+            None => feed,
+        };
+        Ok(feeds.into_iter().map(spread).collect())
+    }
+
+    fn read_feeds(&self, model: &Model, doors: &[Door]) -> Result<Vec<Feed>> {
+        let mut notices = Vec::new();
+        let matched =
+            matching::assign(self.list(&mut notices)?, doors, &self.images, &mut notices)?;
+        let given = match &self.labels {
+            Some(Labels::Given(labels)) => Some(labels.clone()),
+            Some(Labels::File(path)) => Some(labels::read_file(path)?.into()),
+            None => None,
+        };
+        // Arrays that are only named like labels may be anything, such as regression targets.
+        let found: Result<Vec<_>> = matched.labels.iter().map(labels::read).collect();
+        let found: Arc<[usize]> = found.unwrap_or_default().concat().into();
+        let mut feeds = Vec::new();
+        for (door, shares) in matched.doors {
+            // What concerns the data as a whole is said once, by the first feed.
+            let mut feed = self.feed(model, door, shares, std::mem::take(&mut notices))?;
+            let candidate = given.as_ref().unwrap_or(&found);
+            if candidate.len() == feed.len {
+                feed.labels = Some(candidate.clone());
+            }
+            feeds.push(feed);
+        }
+        if let Some(given) = given {
+            ensure!(
+                feeds.iter().any(|feed| feed.len == given.len()),
+                "there are {} labels for {} samples",
+                given.len(),
+                feeds[0].len
+            );
+        }
+        Ok(feeds)
+    }
+
+    fn feed(
+        &self,
+        model: &Model,
+        door: &Door,
+        shares: Vec<Share>,
+        mut notices: Vec<String>,
+    ) -> Result<Feed> {
+        let (mut columns, mut labels) = (Vec::<Column>::new(), None);
+        for (slot, Share { items, classes }) in door.slots.iter().zip(shares) {
+            let series = Series::new(items, slot, &self.images, &mut notices)?;
+            let len = columns.first().map_or(series.len(), |first| first.samples.len());
+            ensure!(
+                series.len() == len,
+                "the input `{}` has {len} samples, but `{}` has {}",
+                door.slots[0].name,
+                slot.name,
+                series.len()
+            );
+            labels = labels.or_else(|| folder_labels(model, &series, &classes));
+            columns.push(Column::new(series, Some(slot)));
+        }
+        let len = columns[0].samples.len();
+        Ok(Feed { labels, notices: notices.into(), ..Feed::new(door.entry.clone(), columns, len) })
+    }
+}
+
+fn random(door: Door, count: usize, seed: u64) -> Feed {
+    let column = |(slot, position): (&Slot, u64)| {
+        let seed = seed.wrapping_add(position << 32);
+        Column::new(Random { slot: slot.clone(), count, seed }, Some(slot))
+    };
+    Feed::new(door.entry, door.slots.iter().zip(0..).map(column).collect(), count)
+}
+
+/// Labels, if every item lies in one of several class folders.
+fn folder_labels(
+    model: &Model,
+    series: &Series,
+    classes: &[Option<String>],
+) -> Option<Arc<[usize]>> {
+    let classes: Vec<&str> = classes.iter().map(Option::as_deref).collect::<Option<_>>()?;
+    let folders: BTreeSet<&str> = classes.iter().copied().collect();
+    (folders.len() > 1 && series.is_unbatched()).then(|| {
+        let numbers = labels::number_folders(&folders, &metadata::class_names(model));
+        (0..series.len()).map(|index| numbers[classes[series.item_of(index)]]).collect()
+    })
+}
+
+impl Feed {
+    fn new(entry: Entry, columns: Vec<Column>, len: usize) -> Self {
+        Self { entry, columns, picks: None, len, labels: None, notices: Arc::default() }
+    }
+
+    /// A feed of tensors that are already as the graph takes them, one for each input.
+    pub fn from_samples(entry: Entry, samples: Vec<Vec<Tensor>>) -> Self {
+        let (len, mut columns) = (samples.len(), vec![Vec::new(); entry.inputs.len()]);
+        for sample in samples {
+            columns.iter_mut().zip(sample).for_each(|(all, one)| all.push(one.into_shared()));
+        }
+        Self::new(entry, columns.into_iter().map(|all| Column::new(all, None)).collect(), len)
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The place of a sample in the data as the user gave it.
+    pub fn source_index(&self, index: usize) -> usize {
+        self.picks.as_ref().map_or(index, |picks| picks[index])
+    }
+
+    /// The inputs of one sample, in the graph's order.
+    pub fn sample(&self, index: usize) -> Result<Vec<Tensor>> {
+        self.columns.iter().map(|column| column.read(self.source_index(index))).collect()
+    }
+
+    /// The file and index of a sample, for messages.
+    pub fn describe(&self, index: usize) -> String {
+        let index = self.source_index(index);
+        self.columns
+            .first()
+            .map_or_else(|| format!("sample {index}"), |c| c.samples.describe(index))
+    }
+
+    pub fn label(&self, index: usize) -> Option<usize> {
+        Some(self.labels.as_ref()?[self.source_index(index)])
+    }
+
+    pub fn subset(&self, indices: &[usize]) -> Self {
+        let picks = indices.iter().map(|&index| self.source_index(index)).collect();
+        Self { picks: Some(picks), len: indices.len(), ..self.clone() }
+    }
+
+    /// The same samples for another model with the same interface, whatever its border types.
+    pub fn for_model(&self, model: &Model) -> Result<Self> {
+        let (mut entries, key) = (model.entries(), &self.entry.key);
+        let only = (entries.len() == 1).then_some(0);
+        let position = entries.iter().position(|entry| entry.key == *key).or(only);
+        let position = position.ok_or_else(|| invalid!("it has no signature `{key}`"))?;
+        let Door { entry, slots, .. } = Door::new(model, entries.swap_remove(position));
+        let sources = pair_ports(&entry.inputs, &self.entry.inputs).ok_or_else(|| {
+            invalid!("it has {} inputs, not {}", entry.inputs.len(), self.entry.inputs.len())
+        })?;
+        let column = |(source, slot): (usize, Slot)| Column {
+            slot: Some(Arc::new(slot)),
+            ..self.columns[source].clone()
+        };
+        Ok(Self {
+            entry,
+            columns: sources.into_iter().zip(slots).map(column).collect(),
+            ..self.clone()
+        })
+    }
+
+    /// What the user should know about how the data was read.
+    pub fn notices(&self) -> Vec<String> {
+        self.notices.to_vec()
+    }
+}
+
+/// The position in `theirs` of each of `ours`: by name if all names are there, and otherwise by
+/// position, as some tools rename borders. None if they differ in number.
+pub fn pair_ports(ours: &[Port], theirs: &[Port]) -> Option<Vec<usize>> {
+    let positions: std::collections::HashMap<_, _> =
+        theirs.iter().enumerate().map(|(position, port)| (&port.name, position)).collect();
+    let by_name: Option<_> = ours.iter().map(|port| positions.get(&port.name).copied()).collect();
+    (ours.len() == theirs.len()).then(|| by_name.unwrap_or_else(|| (0..ours.len()).collect()))
+}
+
+/// The name of a port in a file of arrays: with its signature where the model has several.
+pub fn qualified_name(model: &Model, entry: &Entry, port: &Port) -> String {
+    match model.signatures.len() {
+        0 | 1 => port.name.clone(),
+        _ => format!("{}/{}", entry.key, port.name),
+    }
+}
