@@ -1,47 +1,314 @@
 //! Dense linear algebra for fitting weights. Results do not depend on the thread count.
+//!
+//! Factoring and solving halve their problem until it is small, which leaves nearly all the work
+//! to one blocked product.
 
-use ndarray::{ArrayView2, ArrayViewMut2, s};
+use fearless_simd::Level;
+use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
+use rayon::prelude::*;
+
+use super::gemm::{Arithmetic, Bytes, Float, Packed, Rows, Start, Target};
+use super::simd::vectorized;
+use crate::tensor::Pool;
+
+/// The rows, and the columns, of the result that are worked on at a time.
+const BLOCK: usize = 64;
+/// The words of depth that are summed before they are added to the result.
+const STEPS: usize = 512;
+/// The size of triangle that plain loops handle.
+const SMALL: usize = 32;
+/// The multiplications that are worth waking another thread for.
+const PARALLEL_WORK: usize = 1 << 23;
 
 /// `c += alpha * a * b`. `a` and `b` may be transposed views; the rows of `c` are contiguous.
-pub fn multiply_add(mut c: ArrayViewMut2<f32>, alpha: f32, a: ArrayView2<f32>, b: ArrayView2<f32>) {
-    ndarray::linalg::general_mat_mul(alpha, &a, &b, 1.0, &mut c);
+pub fn multiply_add(c: ArrayViewMut2<f32>, alpha: f32, a: ArrayView2<f32>, b: ArrayView2<f32>) {
+    accumulate::<Float>(c, alpha, a, b, Part::All);
 }
 
 /// Adds `xᵀx` to the lower triangle of `h`. The rest of `h` is left unspecified.
 pub fn gram(h: ArrayViewMut2<f32>, x: ArrayView2<f32>) {
-    multiply_add(h, 1.0, x.t(), x);
+    accumulate::<Float>(h, 1.0, x.t(), x, Part::Lower);
 }
 
-/// [`gram`] for int8 rows, summed exactly before they are added.
+/// [`gram`] for int8 rows, of which 2,048 at a time are summed exactly before they are added.
 pub fn gram_i8(h: ArrayViewMut2<f32>, x: ArrayView2<i8>) {
-    gram(h, x.mapv(f32::from).view());
+    accumulate::<Bytes>(h, 1.0, x.t(), x, Part::Lower);
 }
 
-/// Replaces the lower triangle of `h` by `L`, where `h = L Lᵀ`. The rest of `h` is not read, and
-/// is left unspecified. Returns false if `h` is not positive definite.
-pub fn cholesky(mut h: ArrayViewMut2<f32>) -> bool {
-    for i in 0..h.nrows() {
-        for j in 0..=i {
-            let rest = h[[i, j]] - h.slice(s![i, ..j]).dot(&h.slice(s![j, ..j]));
-            if i == j && !(rest > 0.0 && rest.is_finite()) {
-                return false;
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    All,
+    Lower,
+}
+
+/// An arithmetic with weights on both sides of the product.
+trait Symmetric: Arithmetic {
+    /// The input that stands for a weight of zero.
+    const ZERO: Self::Input;
+
+    fn input(weight: Self::Weight) -> Self::Input;
+    fn real(sum: Self::Sum) -> f32;
+}
+
+impl Symmetric for Float {
+    const ZERO: f32 = 0.0;
+
+    #[inline(always)]
+    fn input(weight: f32) -> f32 {
+        weight
+    }
+
+    #[inline(always)]
+    fn real(sum: f32) -> f32 {
+        sum
+    }
+}
+
+impl Symmetric for Bytes {
+    const ZERO: u8 = 128;
+
+    #[inline(always)]
+    fn input(weight: i8) -> u8 {
+        weight as u8 ^ Self::ZERO
+    }
+
+    #[inline(always)]
+    fn real(sum: i32) -> f32 {
+        sum as f32
+    }
+}
+
+fn pack<A: Arithmetic>(matrix: ArrayView2<A::Weight>) -> Packed<A> {
+    let packed = Packed::new(Level::new(), matrix, &mut Pool::default());
+    packed.expect("a block is far below the limit on tensors")
+}
+
+fn accumulate<A: Symmetric>(
+    mut c: ArrayViewMut2<f32>,
+    alpha: f32,
+    a: ArrayView2<A::Weight>,
+    b: ArrayView2<A::Weight>,
+    part: Part,
+) {
+    assert_eq!((c.dim(), a.ncols()), ((a.nrows(), b.ncols()), b.nrows()));
+    let depth = STEPS * A::STEP;
+    for (a, b) in a.axis_chunks_iter(Axis(1), depth).zip(b.axis_chunks_iter(Axis(0), depth)) {
+        let parallel = c.len() * a.ncols() >= PARALLEL_WORK * A::STEP;
+        let panels = map(b.axis_chunks_iter(Axis(1), BLOCK), parallel, |b| {
+            let packed = pack::<A>(b);
+            (packed.offsets(A::ZERO), packed)
+        });
+        let bands = c.axis_chunks_iter_mut(Axis(0), BLOCK).zip(a.axis_chunks_iter(Axis(0), BLOCK));
+        map(bands.enumerate(), parallel, |(band, (mut c, a))| {
+            let (data, steps) = (input_rows::<A>(a), a.ncols().div_ceil(A::STEP));
+            let starts = Vec::from_iter((0..a.nrows()).map(|row| row * steps * A::STEP));
+            let rows = Rows { data: &data, starts: &starts, segments: &[0], steps };
+            let mut sums = bytemuck::zeroed_vec(a.nrows() * c.ncols().min(BLOCK));
+            let count = if part == Part::Lower { band + 1 } else { panels.len() };
+            let blocks = c.axis_chunks_iter_mut(Axis(1), BLOCK).zip(&panels).take(count);
+            for (mut c, (offsets, panel)) in blocks {
+                let width = panel.columns();
+                panel.multiply(&rows, Target::new(&mut sums, width, Start::Bias(offsets)));
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for (c, sums) in c.rows_mut().into_iter().zip(sums.chunks(width)) {
+                            let c = c.into_slice().expect("the rows of `c` are contiguous");
+                            c.iter_mut().zip(sums).for_each(|(c, &sum)| *c += alpha * A::real(sum));
+                        }
+                    },
+                );
             }
-            h[[i, j]] = if i == j { rest.sqrt() } else { rest / h[[j, j]] };
+        });
+    }
+}
+
+/// The rows of `a` one after another, each filled up to a whole word.
+fn input_rows<A: Symmetric>(a: ArrayView2<A::Weight>) -> Vec<A::Input> {
+    let weights = if a.strides()[1] == 1 && A::STEP == 1 {
+        Vec::from_iter(a.rows().into_iter().filter_map(|row| row.to_slice())).concat()
+    } else {
+        pack::<A>(a.t()).unpack()
+    };
+    vectorized(
+        #[inline(always)]
+        || weights.into_iter().map(A::input).collect(),
+    )
+}
+
+fn map<T: Send, R: Send>(
+    items: impl Iterator<Item = T>,
+    parallel: bool,
+    work: impl Fn(T) -> R + Sync + Send,
+) -> Vec<R> {
+    match parallel {
+        true => Vec::from_iter(items).into_par_iter().with_max_len(1).map(work).collect(),
+        false => items.map(work).collect(),
+    }
+}
+
+/// Where to cut a triangle of size `len`, which is more than [`SMALL`].
+fn middle(len: usize) -> usize {
+    (len / 2).next_multiple_of(if len > 2 * BLOCK { BLOCK } else { SMALL })
+}
+
+/// Replaces the lower triangle of `h` by `L`, where `h = L Lᵀ`. The rest of `h` does not matter,
+/// and is left unspecified. Returns false if `h` is not positive definite.
+pub fn cholesky(h: ArrayViewMut2<f32>) -> bool {
+    if h.nrows() <= SMALL {
+        return small_cholesky(h);
+    }
+    let cut = middle(h.nrows());
+    let (top, bottom) = h.split_at(Axis(0), cut);
+    let mut first = top.slice_move(s![.., ..cut]);
+    let (mut below, mut second) = bottom.split_at(Axis(1), cut);
+    if !cholesky(first.view_mut()) {
+        return false;
+    }
+    divide_by_transpose(first.view(), below.view_mut());
+    accumulate::<Float>(second.view_mut(), -1.0, below.view(), below.t(), Part::Lower);
+    cholesky(second)
+}
+
+fn small_cholesky(mut h: ArrayViewMut2<f32>) -> bool {
+    let mut columns = [[0.0; SMALL]; SMALL];
+    for j in 0..h.nrows() {
+        let mut column = [0.0; SMALL];
+        column[j..].iter_mut().zip(h.slice(s![j.., j])).for_each(|(to, &x)| *to = x);
+        for earlier in &columns[..j] {
+            column.iter_mut().zip(earlier).for_each(|(x, l)| *x -= l * earlier[j]);
         }
+        if !(column[j] > 0.0 && column[j].is_finite()) {
+            return false;
+        }
+        let root = column[j].sqrt();
+        columns[j] = column.map(|x| x / root);
+        h.slice_mut(s![j.., j]).iter_mut().zip(&columns[j][j..]).for_each(|(to, &x)| *to = x);
     }
     true
 }
 
 /// Replaces `b` by `b (L Lᵀ)⁻¹`, reading only the lower triangle of `l`.
 pub fn solve_rows(l: ArrayView2<f32>, mut b: ArrayViewMut2<f32>) {
-    for mut row in b.rows_mut() {
-        for i in 0..row.len() {
-            row[i] = (row[i] - l.slice(s![i, ..i]).dot(&row.slice(s![..i]))) / l[[i, i]];
+    divide_by_transpose(l, b.view_mut());
+    divide(l, b);
+}
+
+/// Replaces `b` by `b L⁻ᵀ`.
+fn divide_by_transpose(l: ArrayView2<f32>, b: ArrayViewMut2<f32>) {
+    if l.nrows() <= SMALL {
+        return substitute(l, b);
+    }
+    let cut = middle(l.nrows());
+    let (mut left, mut right) = b.split_at(Axis(1), cut);
+    divide_by_transpose(l.slice(s![..cut, ..cut]), left.view_mut());
+    multiply_add(right.view_mut(), -1.0, left.view(), l.slice(s![cut.., ..cut]).t());
+    divide_by_transpose(l.slice(s![cut.., cut..]), right);
+}
+
+/// Replaces `b` by `b L⁻¹`.
+fn divide(l: ArrayView2<f32>, b: ArrayViewMut2<f32>) {
+    if l.nrows() <= SMALL {
+        // Read from its far corner, the transpose is a lower triangle again.
+        return substitute(l.t().slice(s![..;-1, ..;-1]), b.slice_move(s![.., ..;-1]));
+    }
+    let cut = middle(l.nrows());
+    let (mut left, mut right) = b.split_at(Axis(1), cut);
+    divide(l.slice(s![cut.., cut..]), right.view_mut());
+    multiply_add(left.view_mut(), -1.0, right.view(), l.slice(s![cut.., ..cut]));
+    divide(l.slice(s![..cut, ..cut]), left);
+}
+
+/// [`divide_by_transpose`] for a small triangle, with one row of `b` in each lane.
+fn substitute(l: ArrayView2<f32>, mut b: ArrayViewMut2<f32>) {
+    let mut columns = [[0.0; BLOCK]; SMALL];
+    for mut band in b.axis_chunks_iter_mut(Axis(0), BLOCK) {
+        for (lane, row) in band.rows().into_iter().enumerate() {
+            columns.iter_mut().zip(row).for_each(|(column, &x)| column[lane] = x);
         }
-        for i in (0..row.len()).rev() {
-            row[i] /= l[[i, i]];
-            let solved = row[i];
-            row.slice_mut(s![..i]).scaled_add(-solved, &l.slice(s![i, ..i]));
+        vectorized(
+            #[inline(always)]
+            || {
+                for (j, factors) in l.rows().into_iter().enumerate() {
+                    let mut column = columns[j];
+                    for (earlier, factor) in columns[..j].iter().zip(factors) {
+                        column.iter_mut().zip(earlier).for_each(|(x, y)| *x -= factor * y);
+                    }
+                    columns[j].iter_mut().zip(column).for_each(|(to, x)| *to = x / factors[j]);
+                }
+            },
+        );
+        for (lane, mut row) in band.rows_mut().into_iter().enumerate() {
+            row.iter_mut().zip(&columns).for_each(|(x, column)| *x = column[lane]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+    use ndarray::{Array2, ShapeBuilder};
+
+    use super::*;
+
+    fn random(rng: &mut Rng, rows: usize, columns: usize) -> Array2<f32> {
+        Array2::from_shape_simple_fn((rows, columns).set_f(rng.bool()), || rng.f32() - 0.5)
+    }
+
+    fn assert_close(found: &Array2<f32>, expected: &Array2<f32>, part: Part, tolerance: f32) {
+        for ((i, j), x) in expected.indexed_iter().filter(|((i, j), _)| part == Part::All || j <= i)
+        {
+            let y = found[[i, j]];
+            assert!((x - y).abs() <= tolerance, "{y} for {x} at {i}, {j} of {:?}", found.dim());
+        }
+    }
+
+    #[test]
+    fn products_match_plain_ones_in_every_layout() {
+        let rng = &mut Rng::with_seed(1);
+        let sizes = [0, 1, 5, 16, 33, 70, 131];
+        for _ in 0..60 {
+            let [m, n] = [(); 2].map(|()| sizes[rng.usize(..sizes.len())]);
+            let k = [0, 1, 19, 64, 600][rng.usize(..5)];
+            let (a, b, mut wide) = (random(rng, m, k), random(rng, k, n), Array2::ones((m, n + 3)));
+            multiply_add(wide.slice_mut(s![.., 1..=n]), -2.0, a.view(), b.view());
+            let mut expected = Array2::ones(wide.dim());
+            expected.slice_mut(s![.., 1..=n]).scaled_add(-2.0, &a.dot(&b));
+            assert_close(&wide, &expected, Part::All, 1e-4);
+        }
+    }
+
+    #[test]
+    fn integer_grams_are_exact() {
+        let rng = &mut Rng::with_seed(2);
+        for (rows, width) in [(1, 1), (7, 9), (501, 27), (2300, 70), (130, 200)] {
+            let x = Array2::from_shape_simple_fn((rows, width), || rng.i8(..));
+            let (mut found, real) = (Array2::zeros((width, width)), x.mapv(f32::from));
+            gram_i8(found.view_mut(), x.view());
+            let exact = x.mapv(f64::from).t().dot(&x.mapv(f64::from)).mapv(|sum| sum as f32);
+            assert_close(&found, &exact, Part::Lower, 0.0);
+            found.fill(0.0);
+            gram(found.view_mut(), real.view());
+            assert_close(&found, &exact, Part::Lower, 0.0);
+        }
+    }
+
+    #[test]
+    fn factors_solve_their_system() {
+        let rng = &mut Rng::with_seed(3);
+        for size in [1, 7, 32, 33, 100, 301] {
+            let (x, solution) = (random(rng, 2 * size, size), random(rng, 70, size));
+            let h = x.t().dot(&x) + Array2::<f32>::eye(size);
+            let mut l =
+                Array2::from_shape_fn(h.dim(), |(i, j)| if j > i { f32::NAN } else { h[[i, j]] });
+            assert!(cholesky(l.view_mut()));
+            let mut found = solution.dot(&h).as_standard_layout().into_owned();
+            solve_rows(l.view(), found.view_mut());
+            assert_close(&found, &solution, Part::All, 1e-4);
+
+            l.assign(&h);
+            l[[size - 1, size - 1]] = -1.0;
+            assert!(!cholesky(l.view_mut()));
         }
     }
 }

@@ -3,17 +3,23 @@
 //! Images are `[batch, depth, height, width, channels]`. A [`Filter`] gives raw sums, in either
 //! [`Arithmetic`], and hands them on in blocks while they are still in cache.
 
+mod blockwise;
 mod conv;
 mod depthwise;
 mod dynamic;
 mod integer;
+#[cfg(test)]
+mod tests;
 mod transposed;
+mod unpacked;
 
 use fearless_simd::Level;
 use ndarray::ArrayView2;
 
+pub use blockwise::BlockwiseFilter;
 pub use dynamic::{DynamicFilter, InputScales};
 pub use integer::{IntegerFilter, Requantizer, Rule};
+pub use unpacked::UnpackedFilter;
 
 use super::gemm::Arithmetic;
 use super::window::Slide;

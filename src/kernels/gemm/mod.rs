@@ -55,8 +55,6 @@ pub enum Start<'a, T> {
     Zero,
     /// One number for each column.
     Bias(&'a [T]),
-    /// What the target holds.
-    Target,
 }
 
 /// Where a product goes.
@@ -129,6 +127,35 @@ impl<A: Arithmetic> Packed<A> {
         totals
     }
 
+    /// The bias that makes up for inputs in which `zero` stands for 0.
+    pub fn offsets(&self, zero: A::Input) -> Vec<A::Sum> {
+        match A::STEP {
+            1 => bytemuck::zeroed_vec(self.columns),
+            _ => self
+                .totals()
+                .into_iter()
+                .map(|total| A::discount(Zeroable::zeroed(), zero, total))
+                .collect(),
+        }
+    }
+
+    /// The columns one after another, each filled up to a whole word.
+    pub fn unpack(&self) -> Vec<A::Weight> {
+        let (lanes, steps) = (self.words.shape()[2], self.steps);
+        let mut columns = bytemuck::zeroed_vec::<f32>(self.columns * steps);
+        for panel in panels(self.vectors.len(), self.panel_vectors) {
+            for (index, &first) in self.vectors[panel.clone()].iter().enumerate() {
+                let from = (
+                    &self.words.cast()[(panel.start * steps + index) * lanes..],
+                    panel.len() * lanes,
+                );
+                let to = (&mut columns[first * steps..], steps);
+                transpose(self.level, [steps, lanes.min(self.columns)], from, to);
+            }
+        }
+        bytemuck::pod_collect_to_vec(&columns)
+    }
+
     /// Writes `rows` times the weights to `target`.
     pub fn multiply(&self, rows: &Rows<A>, target: Target<A>) {
         self.multiply_from(0, rows, target);
@@ -136,35 +163,54 @@ impl<A: Arithmetic> Packed<A> {
 
     /// [`Self::multiply`], by the weights from `first_step` on.
     pub fn multiply_from(&self, first_step: usize, rows: &Rows<A>, target: Target<A>) {
+        self.multiply_any(first_step, rows, target, None);
+    }
+
+    /// [`Self::multiply`] for weights that are in cache, while it fetches what is needed `next`.
+    pub fn multiply_fetching(&self, rows: &Rows<A>, target: Target<A>, next: &[A::Sum]) {
+        self.multiply_any(0, rows, target, Some(next));
+    }
+
+    fn multiply_any(
+        &self,
+        first_step: usize,
+        rows: &Rows<A>,
+        target: Target<A>,
+        next: Option<&[A::Sum]>,
+    ) {
         let lanes = self.words.shape()[2];
         if self.columns >= lanes {
-            return self.multiply_vectors(first_step, rows, target);
+            return self.multiply_vectors(first_step, rows, target, next);
         }
         // Less than a vector of columns goes by way of a buffer that is wide enough.
         let (width, stride) = (self.columns, target.stride);
         let mut buffer = [A::Sum::zeroed(); TILE_ROWS * MOST_LANES];
         let mut bias = [A::Sum::zeroed(); MOST_LANES];
-        let start = match target.start {
-            Start::Bias(given) => {
-                bias[..width].copy_from_slice(&given[..width]);
-                Start::Bias(&bias[..])
-            }
-            other => other,
-        };
+        if let Start::Bias(given) = target.start {
+            bias[..width].copy_from_slice(&given[..width]);
+        }
         for (block, starts) in rows.starts.chunks(TILE_ROWS).enumerate() {
-            let sums = &mut target.sums[block * TILE_ROWS * stride..];
-            for row in (0..starts.len()).filter(|_| matches!(start, Start::Target)) {
-                buffer[row * lanes..][..width].copy_from_slice(&sums[row * stride..][..width]);
-            }
-            let wide = Target { sums: &mut buffer, stride: lanes, start, bounds: target.bounds };
-            self.multiply_vectors(first_step, &Rows { starts, ..*rows }, wide);
-            for row in 0..starts.len() {
-                sums[row * stride..][..width].copy_from_slice(&buffer[row * lanes..][..width]);
+            let wide = Target {
+                sums: &mut buffer,
+                stride: lanes,
+                start: Start::Bias(&bias),
+                bounds: target.bounds,
+            };
+            self.multiply_vectors(first_step, &Rows { starts, ..*rows }, wide, None);
+            let sums = target.sums[block * TILE_ROWS * stride..].chunks_mut(stride);
+            for (to, from) in sums.zip(buffer.chunks(lanes)).take(starts.len()) {
+                to[..width].copy_from_slice(&from[..width]);
             }
         }
     }
 
-    fn multiply_vectors(&self, first_step: usize, rows: &Rows<A>, mut target: Target<A>) {
+    fn multiply_vectors(
+        &self,
+        first_step: usize,
+        rows: &Rows<A>,
+        mut target: Target<A>,
+        wanted: Option<&[A::Sum]>,
+    ) {
         let (Some(start), Some(segment)) = (rows.starts.iter().max(), rows.segments.iter().max())
         else {
             return;
@@ -179,7 +225,10 @@ impl<A: Arithmetic> Packed<A> {
             let rest = &self.words.cast()[vectors.start * self.steps * lanes..];
             let step = vectors.len() * lanes;
             let (words, next) = rest[first_step * step..].split_at(steps * step);
-            let next = &next[..next.len().min(words.len())];
+            let next = wanted.map_or(&next[..next.len().min(words.len())], |wanted| {
+                let share = wanted.len() / self.vectors.len();
+                &wanted[vectors.start * share..vectors.end * share]
+            });
             let panel = Panel { words, next, columns: &self.vectors[vectors] };
             // SAFETY: the assertions above are the conditions of this call.
             dispatch!(self.level, simd => unsafe { tile::multiply(simd, rows, &panel, &mut target) });
@@ -187,12 +236,8 @@ impl<A: Arithmetic> Packed<A> {
     }
 }
 
-/// Cuts `vectors` into nearly equal panels. The last is never the narrower, so two vectors that
-/// overlap share a panel, and both read the target before either writes it.
+/// Cuts `vectors` into nearly equal panels, as a narrow one would make poor use of the inputs.
 fn panels(vectors: usize, widest: usize) -> impl Iterator<Item = Range<usize>> {
     let count = vectors.div_ceil(widest);
-    let edge = move |panel: usize| {
-        panel * (vectors / count) + (panel + vectors % count).saturating_sub(count)
-    };
-    (0..count).map(move |panel| edge(panel)..edge(panel + 1))
+    (0..count).map(move |panel| panel * vectors / count..(panel + 1) * vectors / count)
 }

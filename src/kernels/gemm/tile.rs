@@ -100,7 +100,6 @@ unsafe fn tiles<A: Arithmetic, S: Simd, const R: usize, const V: usize>(
                         sums[r][v] = match start {
                             Start::Zero => zero,
                             Start::Bias(bias) => load(simd, bias.as_ptr().add(columns[v])),
-                            Start::Target => load(simd, out.add(row(r) * stride + columns[v])),
                         };
                     }
                 }

@@ -10,7 +10,8 @@ use super::clamp_of;
 use crate::error::{Result, ensure, invalid, unsupported};
 use crate::ir::{Details, Value};
 use crate::kernels::filter::{
-    DynamicFilter, Ends, Filter, Geometry, InputScales, IntegerFilter, Requantizer, Rule, Sink,
+    BlockwiseFilter, DynamicFilter, Ends, Filter, Geometry, InputScales, IntegerFilter,
+    Requantizer, Rule, Sink, UnpackedFilter,
 };
 use crate::kernels::gemm::Float;
 use crate::numeric::{Codes, Range};
@@ -43,6 +44,7 @@ impl Matrix<'_> {
 pub struct Numerics {
     pub input: Type,
     pub output: Type,
+    is_dense: bool,
     bounds: Range,
     form: Form,
 }
@@ -53,6 +55,10 @@ enum Form {
     Dynamic {
         scales: Vec<f32>,
         input: InputScales,
+    },
+    Blockwise {
+        scales: Tensor,
+        asymmetric: bool,
     },
     Integer(Integer),
 }
@@ -69,7 +75,9 @@ struct Integer {
 /// Weights and bias, ready to run.
 pub enum Prepared {
     Float(Filter<Float>),
+    Unpacked(UnpackedFilter),
     Dynamic(DynamicFilter),
+    Blockwise(BlockwiseFilter),
     Integer(IntegerFilter),
 }
 
@@ -83,7 +91,13 @@ impl Numerics {
             other => return Err(unsupported!("there is no kernel for {other} inputs")),
         };
         let output = if input == Type::FLOAT32 { input } else { site.output(0)?.dtype };
-        Ok(Self { input, output, bounds: clamp_of(site), form })
+        Ok(Self {
+            input,
+            output,
+            is_dense: layer.kind == LayerKind::Dense,
+            bounds: clamp_of(site),
+            form,
+        })
     }
 
     pub fn prepare(
@@ -93,13 +107,28 @@ impl Numerics {
         bias: Option<&Tensor>,
     ) -> Result<Prepared> {
         let (level, outputs) = (Level::new(), geometry.outputs);
+        let scales = match &self.form {
+            Form::Dynamic { scales, .. } => scales.len(),
+            Form::Integer(form) => form.ratios.len(),
+            _ => 1,
+        };
+        ensure!(scales == 1 || scales == outputs, "it has {scales} scales for {outputs} channels");
         let count = bias.map_or(outputs, Tensor::len);
         ensure!(count == outputs, "its bias has {count} values for {outputs} channels");
         let real_bias = || bias.map_or(Ok(vec![0.0; outputs]), |b| b.to_f32().map(Cow::into_owned));
         Ok(match &self.form {
             Form::Float(real) => {
                 let ends = Ends { bias: real_bias()?, bounds: [self.bounds.min, self.bounds.max] };
-                let values = real.as_ref().unwrap_or(weights.tensor).to_f32()?;
+                let tensor = real.as_ref().unwrap_or(weights.tensor);
+                let is_plain = tensor.dtype() == Type::FLOAT32 && weights.by_output;
+                if self.is_dense && is_plain && tensor.len() >= UnpackedFilter::LEAST_WEIGHTS {
+                    return Ok(Prepared::Unpacked(UnpackedFilter {
+                        level,
+                        weights: tensor.clone(),
+                        ends,
+                    }));
+                }
+                let values = tensor.to_f32()?;
                 Prepared::Float(Filter::new(level, geometry, weights.view(&values)?, ends)?)
             }
             Form::Dynamic { scales, input } => {
@@ -112,6 +141,18 @@ impl Numerics {
                 let filter =
                     DynamicFilter::new(level, geometry, weights, &bias, self.bounds, *input);
                 Prepared::Dynamic(filter?)
+            }
+            Form::Blockwise { scales, asymmetric } => {
+                let (codes, blocks) = (weights.tensor.to_i8()?, scales.len() / outputs);
+                let scales = Matrix { depth: blocks, ..weights }.view(scales.cast())?;
+                let weights = (weights.view(&codes)?, scales);
+                Prepared::Blockwise(BlockwiseFilter::new(
+                    level,
+                    weights,
+                    real_bias()?,
+                    self.bounds,
+                    *asymmetric,
+                )?)
             }
             Form::Integer(form) => {
                 let bias = bias.map_or(Ok(vec![0; outputs]), Tensor::to_i64)?;
@@ -151,6 +192,8 @@ impl Prepared {
             Self::Dynamic(filter) => {
                 filter.run(geometry, cast_slice(input), cast_slice_mut(out), pool)
             }
+            Self::Unpacked(filter) => filter.run(cast_slice(input), cast_slice_mut(out), pool),
+            Self::Blockwise(filter) => filter.run(cast_slice(input), cast_slice_mut(out), pool),
             Self::Integer(filter) => filter.run(geometry, input, out, pool),
         }
     }
@@ -168,6 +211,10 @@ fn channel_parameters<'a>(site: &Site<'a>, layer: &Layer) -> Option<(&'a [f32], 
 
 fn dynamic(site: &Site, layer: &Layer) -> Result<Form> {
     let weights = site.input(layer.weights)?;
+    if let Some(scales) = block_scales(site, layer)? {
+        let asymmetric = site.options::<FullyConnectedOptions>().asymmetric_quantize_inputs;
+        return Ok(Form::Blockwise { scales, asymmetric });
+    }
     let is_narrow = weights.dtype.bits().is_some_and(|bits| bits <= 8);
     let Some((scales, _)) = channel_parameters(site, layer)
         .filter(|(_, zeros)| is_narrow && zeros.iter().all(|&zero| zero == 0))
@@ -184,6 +231,30 @@ fn dynamic(site: &Site, layer: &Layer) -> Result<Form> {
     };
     let per_row = matches!(layer.kind, LayerKind::Dense | LayerKind::MatMul);
     Ok(Form::Dynamic { scales: scales.to_vec(), input: InputScales { per_row, asymmetric } })
+}
+
+/// The scales of a dense layer's constant weights, if they are in blocks that have a kernel.
+fn block_scales(site: &Site, layer: &Layer) -> Result<Option<Tensor>> {
+    let weights = site.input(layer.weights)?;
+    let details = weights.quantization.as_ref().map(|quantization| &quantization.details);
+    let (
+        LayerKind::Dense,
+        &[_, inputs],
+        Some(&Details::Blockwise { scales, zero_points: None, block_size, .. }),
+    ) = (layer.kind, &weights.shape[..], details)
+    else {
+        return Ok(None);
+    };
+    let scales = site.graph.real_constant(scales)?;
+    ensure!(
+        inputs.is_multiple_of(block_size)
+            && scales.len().saturating_mul(block_size) == weights.len(),
+        "{} scales for blocks of {block_size} do not fit weights of shape {:?}",
+        scales.len(),
+        weights.shape
+    );
+    let is_signed = matches!(weights.dtype, Type::INT8 | Type::INT4 | Type::INT2);
+    Ok((is_signed && weights.is_constant() && BlockwiseFilter::takes(block_size)).then_some(scales))
 }
 
 /// Whether a CONV_2D's filter sees only some of the input channels.

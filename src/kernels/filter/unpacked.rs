@@ -1,0 +1,71 @@
+//! Large dense layers in float, which read their weights where they lie.
+//!
+//! The operands swap roles: each output's weights are a row, and the inputs are packed on every
+//! call. That costs two small transposes, and saves a private copy of the model.
+
+use fearless_simd::Level;
+use ndarray::ArrayView2;
+
+use super::Ends;
+use crate::error::{Result, invalid};
+use crate::kernels::gemm::{Float, MOST_LANES, Packed, Rows, Start, TILE_ROWS, Target, transpose};
+use crate::kernels::simd::vectorized;
+use crate::numeric::Range;
+use crate::schema::TensorType;
+use crate::tensor::{Pool, Tensor};
+
+/// The outputs, and the rows of input, to take at a time.
+const OUTPUTS: usize = 2 * TILE_ROWS;
+const ROWS: usize = 256;
+
+pub struct UnpackedFilter {
+    pub level: Level,
+    /// `[outputs, inputs]` in float32.
+    pub weights: Tensor,
+    pub ends: Ends<Float>,
+}
+
+impl UnpackedFilter {
+    /// The number of weights from which packing them is not worth the memory.
+    pub const LEAST_WEIGHTS: usize = 1 << 18;
+
+    pub fn run(&self, values: &[f32], out: &mut [f32], pool: &mut Pool) -> Result<()> {
+        let Ends { ref bias, bounds: [min, max] } = self.ends;
+        let (outputs, inputs) = (bias.len(), self.weights.len() / bias.len());
+        let starts: [usize; OUTPUTS] = std::array::from_fn(|output| output * inputs);
+        let mut scratch = pool.tensor(TensorType::FLOAT32, &[OUTPUTS, ROWS])?;
+        let sums = scratch.cast_mut();
+        for (values, out) in values.chunks(ROWS * inputs).zip(out.chunks_mut(ROWS * outputs)) {
+            let count = values.len() / inputs;
+            let values =
+                ArrayView2::from_shape((count, inputs), values).map_err(|e| invalid!("{e}"))?;
+            let packed = Packed::<Float>::new(self.level, values.t(), pool)?;
+            let stride = count.next_multiple_of(MOST_LANES);
+            for (first, bias) in (0..).step_by(OUTPUTS).zip(bias.chunks(OUTPUTS)) {
+                let data = &self.weights.cast()[first * inputs..];
+                let rows =
+                    Rows { data, starts: &starts[..bias.len()], segments: &[0], steps: inputs };
+                let next = &data[bias.len() * inputs..data.len().min(2 * OUTPUTS * inputs)];
+                packed.multiply_fetching(&rows, Target::new(sums, stride, Start::Zero), next);
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for (sums, &bias) in sums.chunks_mut(stride).zip(bias) {
+                            sums.iter_mut()
+                                .for_each(|sum| *sum = Range { min, max }.clamp(*sum + bias));
+                        }
+                    },
+                );
+                transpose(
+                    self.level,
+                    [bias.len(), count],
+                    (sums, stride),
+                    (&mut out[first..], outputs),
+                );
+            }
+            packed.recycle(pool);
+        }
+        pool.recycle(scratch);
+        Ok(())
+    }
+}
