@@ -1,10 +1,18 @@
 //! Numerical loops over slices. Nothing here knows graphs or TFLite's operators.
 
+pub mod broadcast;
+pub mod elementary;
 pub mod filter;
+pub mod fixed_math;
 pub mod gemm;
+pub mod lanes;
 pub mod linalg;
 pub mod pool;
+pub mod reduce;
+pub mod resize;
 pub mod simd;
+pub mod softmax;
 pub mod strided;
+pub mod tables;
 mod transpose;
 pub mod window;

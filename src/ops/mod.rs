@@ -2,14 +2,24 @@
 //!
 //! An operator without a descriptor cannot be run, and passes through the quantizer unchanged.
 
+mod activation;
+mod arithmetic;
+mod cast;
 mod control;
 mod descriptor;
+mod elementwise;
 mod kernel;
 mod layer;
 mod layers;
+mod logic;
 mod movement;
+mod normalization;
 mod pool;
+mod quantize;
+mod reduce;
+mod resize;
 mod site;
+mod unary;
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -25,7 +35,16 @@ use crate::schema::BuiltinOperator;
 
 #[rustfmt::skip]
 const FAMILIES: &[&[Descriptor]] = &[
+    activation::OPERATORS,
+    arithmetic::OPERATORS,
+    cast::OPERATORS,
     control::OPERATORS,
+    logic::OPERATORS,
+    normalization::OPERATORS,
+    quantize::OPERATORS,
+    reduce::OPERATORS,
+    resize::OPERATORS,
+    unary::OPERATORS,
     layers::OPERATORS,
     pool::OPERATORS,
     movement::gather::OPERATORS,
