@@ -25,6 +25,9 @@ mod interpreter;
 mod source;
 mod tflite;
 
+#[cfg(test)]
+mod oracle;
+
 mod run;
 
 pub use data::{Data, ImageOptions, InputKey, Normalization, Resize};

@@ -28,8 +28,8 @@ pub fn handles(node: &Node) -> bool {
             | Op::READ_VARIABLE
             | Op::ASSIGN_VARIABLE
             | Op::STABLEHLO_COMPOSITE
-            | Op::STABLEHLO_WHILE
             | Op::STABLEHLO_CASE
+            | Op::STABLEHLO_REDUCE_WINDOW
     )
 }
 
@@ -58,7 +58,7 @@ impl Program {
                 let arguments = take_from(1, inputs, &mut worker.pool)?;
                 self.call(worker, branch, arguments, observer)?
             }
-            (Op::WHILE | Op::STABLEHLO_WHILE, &[condition, body]) => {
+            (Op::WHILE, &[condition, body]) => {
                 let mut state = take_from(0, inputs, &mut worker.pool)?;
                 loop {
                     let copies = state
@@ -78,6 +78,9 @@ impl Program {
             (Op::STABLEHLO_COMPOSITE, &[decomposition]) => {
                 let arguments = take_from(0, inputs, &mut worker.pool)?;
                 self.call(worker, decomposition, arguments, observer)?
+            }
+            (Op::STABLEHLO_REDUCE_WINDOW, &[body]) => {
+                self.reduce_window(worker, node, body, inputs)?
             }
             (Op::CALL_ONCE, &[init]) => match worker.resources.initialized.insert(init) {
                 true => self.call(worker, init, Vec::new(), observer)?,

@@ -4,6 +4,7 @@
 //! [`Worker`] holds what one thread changes: its buffers, and the model's state between samples.
 
 mod control;
+mod reduce_window;
 mod samples;
 mod schedule;
 

@@ -1,6 +1,7 @@
 //! Numerical loops over slices. Nothing here knows graphs or TFLite's operators.
 
 pub mod broadcast;
+pub mod dilated_window;
 pub mod elementary;
 pub mod filter;
 pub mod fixed_math;

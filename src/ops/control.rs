@@ -20,6 +20,6 @@ pub const OPERATORS: &[Descriptor] = &[
     control(Op::READ_VARIABLE).impure(),
     control(Op::ASSIGN_VARIABLE).impure(),
     control(Op::STABLEHLO_COMPOSITE).float(Backends::LITERT),
-    control(Op::STABLEHLO_WHILE).float(Backends::LITERT),
-    control(Op::STABLEHLO_CASE).float(Backends::LITERT),
+    control(Op::STABLEHLO_CASE).float(Backends::BUILTIN.union(Backends::XNNPACK)),
+    control(Op::STABLEHLO_REDUCE_WINDOW).float(Backends::LITERT),
 ];
