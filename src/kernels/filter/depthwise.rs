@@ -5,13 +5,14 @@
 //! there are, against weights that repeat every few pixels.
 
 use bytemuck::Zeroable;
+use fearless_simd::Level;
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
 use ndarray::ArrayView2;
 
 use super::{Ends, Geometry, Sink};
 use crate::error::Result;
 use crate::kernels::gemm::{Arithmetic, Lanes, MOST_LANES, clamp, lanes, load, overlapping, store};
+use crate::kernels::simd::dispatch;
 use crate::kernels::window::Slide;
 use crate::tensor::{Element, Pool, Tensor};
 

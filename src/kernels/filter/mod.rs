@@ -12,6 +12,7 @@ mod integer;
 mod tests;
 mod transposed;
 mod unpacked;
+mod winograd;
 
 use fearless_simd::Level;
 use ndarray::ArrayView2;
@@ -20,6 +21,7 @@ pub use blockwise::BlockwiseFilter;
 pub use dynamic::{DynamicFilter, InputScales};
 pub use integer::{IntegerFilter, Requantizer, Rule};
 pub use unpacked::UnpackedFilter;
+pub use winograd::WinogradFilter;
 
 use super::gemm::Arithmetic;
 use super::window::Slide;

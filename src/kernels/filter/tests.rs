@@ -100,40 +100,47 @@ fn unit(rng: &mut Rng) -> f32 {
     rng.f32() - 0.5
 }
 
-fn check_float(rng: &mut Rng, geometry: Geometry, depth: usize) {
-    let weights = matrix(rng, (depth, geometry.outputs), unit);
-    let images = vector(rng, geometry.batch * geometry.input_len(), unit);
-    let bias = vector(rng, geometry.outputs, unit);
-    let sums = plain(&geometry, &widen(&images), &weights.mapv(f64::from));
-    for level in levels() {
-        let ends = Ends { bias: bias.clone(), bounds: [BOUNDS.min, BOUNDS.max] };
-        let filter = Filter::<Float>::new(level, &geometry, weights.view(), ends).unwrap();
-        let mut out = vec![f32::NAN; sums.len()];
-        filter.run(&geometry, &images, 0.0, Sink::Store(&mut out), &mut Pool::default()).unwrap();
-        assert_close(&out, &sums, &bias, BOUNDS, 1e-4);
-    }
-}
-
 #[test]
 fn float_filters_match_plain_loops() {
     let rng = &mut Rng::with_seed(1);
     for _ in 0..300 {
         let (geometry, depth) = problem(rng);
-        check_float(rng, geometry, depth);
+        let weights = matrix(rng, (depth, geometry.outputs), unit);
+        let images = vector(rng, geometry.batch * geometry.input_len(), unit);
+        let bias = vector(rng, geometry.outputs, unit);
+        let sums = plain(&geometry, &widen(&images), &weights.mapv(f64::from));
+        for level in levels() {
+            let ends = Ends { bias: bias.clone(), bounds: [BOUNDS.min, BOUNDS.max] };
+            let filter = Filter::<Float>::new(level, &geometry, weights.view(), ends).unwrap();
+            let mut out = vec![f32::NAN; sums.len()];
+            filter
+                .run(&geometry, &images, 0.0, Sink::Store(&mut out), &mut Pool::default())
+                .unwrap();
+            assert_close(&out, &sums, &bias, BOUNDS, 1e-4);
+        }
     }
 }
 
 #[test]
-fn large_three_by_three_filters_match_plain_loops() {
+fn winograd_filters_match_plain_loops() {
     let rng = &mut Rng::with_seed(2);
-    for (size, inputs, outputs, same) in [([14, 17], 32, 40, true), ([21, 18], 35, 32, false)] {
+    for (size, inputs, outputs, same) in
+        [([14, 17], 32, 40, true), ([21, 38], 19, 16, false), ([1, 2], 16, 35, true)]
+    {
         let [down, across] = size.map(|len| Slide::new(len, 3, 1, 1, same).unwrap());
         let slides = [Slide::pointwise(1), down, across];
-        check_float(
-            rng,
-            Geometry { batch: 2, slides, inputs, outputs, transposed: false },
-            9 * inputs,
-        );
+        let geometry = Geometry { batch: 2, slides, inputs, outputs, transposed: false };
+        let weights = matrix(rng, (9 * inputs, outputs), unit);
+        let images = vector(rng, geometry.batch * geometry.input_len(), unit);
+        let bias = vector(rng, outputs, unit);
+        let sums = plain(&geometry, &widen(&images), &weights.mapv(f64::from));
+        for level in levels() {
+            let ends = Ends { bias: bias.clone(), bounds: [BOUNDS.min, BOUNDS.max] };
+            let filter = WinogradFilter::new(level, weights.view(), ends).unwrap();
+            let mut out = vec![f32::NAN; sums.len()];
+            filter.run(&geometry, &images, &mut out, &mut Pool::default()).unwrap();
+            assert_close(&out, &sums, &bias, BOUNDS, 1e-4);
+        }
     }
 }
 

@@ -13,14 +13,15 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
+use fearless_simd::Level;
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
 use ndarray::{ArrayView2, s};
 
 pub use arithmetic::{Arithmetic, Bytes, Float, Lanes, clamp, load, store};
 pub use pack::{overlapping, transpose};
 
 use crate::error::Result;
+use crate::kernels::simd::dispatch;
 use crate::tensor::{Element, Pool, Tensor};
 use tile::Panel;
 
@@ -112,6 +113,11 @@ impl<A: Arithmetic> Packed<A> {
 
     pub fn columns(&self) -> usize {
         self.columns
+    }
+
+    /// What a product reads, for another to fetch ahead.
+    pub fn words(&self) -> &[A::Sum] {
+        self.words.cast()
     }
 
     pub fn recycle(self, pool: &mut Pool) {

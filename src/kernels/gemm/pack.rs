@@ -1,12 +1,13 @@
 //! Copies of matrices into the order that the tiles read.
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use fearless_simd::Level;
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
 use ndarray::{ArrayView2, s};
 
 use super::MOST_LANES;
 use super::arithmetic::Arithmetic;
+use crate::kernels::simd::dispatch;
 
 /// Writes the `[depth, columns]` of `weights`, which are at most a vector wide, as one vector for
 /// each step. Vectors start `stride` words apart, and `words` is zero to begin with.

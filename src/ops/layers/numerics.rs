@@ -11,7 +11,7 @@ use crate::error::{Result, ensure, invalid, unsupported};
 use crate::ir::{Details, Value};
 use crate::kernels::filter::{
     BlockwiseFilter, DynamicFilter, Ends, Filter, Geometry, InputScales, IntegerFilter,
-    Requantizer, Rule, Sink, UnpackedFilter,
+    Requantizer, Rule, Sink, UnpackedFilter, WinogradFilter,
 };
 use crate::kernels::gemm::Float;
 use crate::numeric::{Codes, Range};
@@ -76,6 +76,7 @@ struct Integer {
 pub enum Prepared {
     Float(Filter<Float>),
     Unpacked(UnpackedFilter),
+    Winograd(WinogradFilter),
     Dynamic(DynamicFilter),
     Blockwise(BlockwiseFilter),
     Integer(IntegerFilter),
@@ -129,7 +130,11 @@ impl Numerics {
                     }));
                 }
                 let values = tensor.to_f32()?;
-                Prepared::Float(Filter::new(level, geometry, weights.view(&values)?, ends)?)
+                let weights = weights.view(&values)?;
+                match WinogradFilter::pays(geometry, weights.nrows()) {
+                    true => Prepared::Winograd(WinogradFilter::new(level, weights, ends)?),
+                    false => Prepared::Float(Filter::new(level, geometry, weights, ends)?),
+                }
             }
             Form::Dynamic { scales, input } => {
                 // The first hybrid files labelled their signed weights as uint8.
@@ -192,6 +197,9 @@ impl Prepared {
             Self::Dynamic(filter) => {
                 filter.run(geometry, cast_slice(input), cast_slice_mut(out), pool)
             }
+            Self::Winograd(filter) => {
+                filter.run(geometry, cast_slice(input), cast_slice_mut(out), pool)
+            }
             Self::Unpacked(filter) => filter.run(cast_slice(input), cast_slice_mut(out), pool),
             Self::Blockwise(filter) => filter.run(cast_slice(input), cast_slice_mut(out), pool),
             Self::Integer(filter) => filter.run(geometry, input, out, pool),
@@ -200,7 +208,7 @@ impl Prepared {
 }
 
 /// The scales and zero points of weights that have one of each, or one for each output channel.
-fn channel_parameters<'a>(site: &Site<'a>, layer: &Layer) -> Option<(&'a [f32], &'a [i64])> {
+pub fn channel_parameters<'a>(site: &Site<'a>, layer: &Layer) -> Option<(&'a [f32], &'a [i64])> {
     let weights = site.optional_input(layer.weights)?;
     let quantization = weights.quantization.as_ref().filter(|q| q.details == Details::None)?;
     let (count, axis) = (quantization.scales.len(), layer.channel_axis(site));

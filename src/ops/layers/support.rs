@@ -45,7 +45,7 @@ pub fn dense(site: &Site, form: LayerForm) -> Backends {
         (Int8 | Int16, ..) if activation_bounds(activation).is_err() => Backends::NONE,
         (Int8 | Int16, 8, _) => Backends::ALL,
         (Int8, 4, Tensor) => Backends::CPU,
-        (Int8 | Int16 | Dynamic, 8 | 4 | 2, _) => Backends::LITERT,
+        (Int8 | Int16 | Dynamic, 8 | 4 | 2, _) | (Int16, 16, _) => Backends::LITERT,
         _ => Backends::NONE,
     }
 }
@@ -79,7 +79,7 @@ pub fn transposed(_: &Site, form: LayerForm) -> Backends {
 
 pub fn matmul(_: &Site, form: LayerForm) -> Backends {
     match (form.compute, form.bits, form.granularity) {
-        (Int8, 8, Tensor) => Backends::ALL,
+        (Int8, 8, Tensor) | (Int16, 16, Tensor) => Backends::ALL,
         (Int16, 8, Tensor) | (Dynamic, 8, Tensor | Channel) => Backends::LITERT,
         _ => Backends::NONE,
     }
