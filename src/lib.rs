@@ -7,6 +7,7 @@ mod limits;
 mod output;
 mod progress;
 mod size;
+mod table;
 
 mod numeric;
 mod schema;
@@ -28,8 +29,13 @@ mod tflite;
 #[cfg(test)]
 mod oracle;
 
+mod check;
 mod run;
 
+pub use check::{
+    Accuracy, ChannelScore, Channels, Check, CheckOptions, Gate, Gates, LayerScore, OutputKind,
+    OutputScore, Perplexity, SampleScore, SmallChannels, check,
+};
 pub use data::{Data, ImageOptions, InputKey, Normalization, Resize};
 pub use error::{Error, ErrorKind, Printable, Result};
 pub use numeric::{Affine, Range};

@@ -74,6 +74,11 @@ impl Console {
         check_output_path(output, inputs)
     }
 
+    /// Whether results are printed as text.
+    pub fn shows_text(&self) -> bool {
+        !self.args.json && !self.args.quiet
+    }
+
     /// Prints a job's result, as JSON or as text that ends with a newline.
     pub fn result(&self, result: &(impl Serialize + Display)) -> Result<()> {
         if self.args.json {

@@ -1,6 +1,7 @@
 //! The command line: parses arguments, runs one job, and turns its outcome into an exit status.
 
 mod calibrate;
+mod check;
 mod console;
 mod data;
 mod quantize;
@@ -39,6 +40,8 @@ Exit status: 0 done; 1 a threshold or budget was missed; 2 bad usage or bad inpu
 
 #[derive(Subcommand)]
 enum Command {
+    /// Measure how a quantized model differs from its original, and gate on it
+    Check(check::Args),
     /// Run a model on the reference kernels, and save its outputs
     Run(run::Args),
     /// Save calibration statistics, to quantize with later
@@ -81,6 +84,7 @@ fn dispatch(matches: &ArgMatches, console: &Console) -> Result<Status> {
         return quantize::run(parsed(matches), console);
     }
     match parsed(matches) {
+        Command::Check(args) => check::run(args, console),
         Command::Run(args) => run::run(args, console),
         Command::Calibrate(args) => calibrate::run(args, console),
         Command::Completions { shell } => {

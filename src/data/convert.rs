@@ -19,7 +19,7 @@ impl Slot {
 
     /// `sample` in this input's type. It holds real numbers, or codes with the parameters `coded`.
     pub fn convert(&self, sample: Tensor, coded: Option<Affine>) -> Result<Tensor> {
-        let is_float = matches!(sample.dtype(), T::FLOAT16 | T::BFLOAT16 | T::FLOAT32 | T::FLOAT64);
+        let is_float = sample.dtype().is_float();
         if is_float {
             check_finite(&sample.to_f32()?)?;
         }

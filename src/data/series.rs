@@ -206,17 +206,14 @@ impl Samples for Random {
     }
 
     fn read(&self, index: usize) -> Result<Tensor> {
-        use TensorType as T;
         let seed = xxhash_rust::xxh3::xxh3_64_with_seed(&index.to_le_bytes(), self.seed);
         let mut random = fastrand::Rng::with_seed(seed);
         let range = match (self.slot.dtype, self.slot.affine.zip(self.slot.dtype.codes())) {
             (_, Some((affine, codes))) => Some(affine.range(codes)),
-            (T::FLOAT16 | T::BFLOAT16 | T::FLOAT32 | T::FLOAT64, _) => {
-                Some(Range { min: -1.0, max: 1.0 })
-            }
+            (dtype, _) if dtype.is_float() => Some(Range { min: -1.0, max: 1.0 }),
             _ => None,
         };
-        let mut sample = Pool::default().tensor(T::FLOAT32, &self.slot.shape)?;
+        let mut sample = Pool::default().tensor(TensorType::FLOAT32, &self.slot.shape)?;
         sample.cast_mut().fill_with(|| match range {
             Some(range) => range.min + range.width() * random.f32(),
             None => f32::from(random.bool()),

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use crate::data::{Data, Labels, Random, Samples, Series, Slot, labels};
 use crate::error::{Context, Result, ensure, invalid};
-use crate::ir::{Entry, Graph, Model, Port};
+use crate::ir::{Entry, Model, Port};
 use crate::tensor::Tensor;
 use matching::{Door, Share};
 
@@ -27,10 +27,15 @@ pub struct Feed {
     notices: Arc<[String]>,
 }
 
+/// See [`Feed::stored`].
+pub struct Stored(Vec<Tensor>);
+
 /// The samples of one input.
 #[derive(Clone)]
 struct Column {
     samples: Arc<dyn Samples>,
+    /// The place of this column in the feed that it was made for.
+    position: usize,
     /// The input that the samples were first matched to, and the one that they go to now. Tensors
     /// that were made for a graph have neither.
     first: Option<Arc<Slot>>,
@@ -38,13 +43,12 @@ struct Column {
 }
 
 impl Column {
-    fn new(samples: impl Samples + 'static, slot: Option<&Slot>) -> Self {
+    fn new(position: usize, samples: impl Samples + 'static, slot: Option<&Slot>) -> Self {
         let slot = slot.cloned().map(Arc::new);
-        Self { samples: Arc::new(samples), first: slot.clone(), slot }
+        Self { samples: Arc::new(samples), position, first: slot.clone(), slot }
     }
 
-    fn read(&self, index: usize) -> Result<Tensor> {
-        let sample = self.samples.read(index)?;
+    fn convert(&self, index: usize, sample: Tensor) -> Result<Tensor> {
         let Some(slot) = &self.slot else { return Ok(sample) };
         let coded = self.first.as_ref().unwrap_or(slot).codes_in(&sample);
         let shape = slot.one(sample.shape()).ok_or_else(|| slot.misfit(sample.shape()));
@@ -131,7 +135,7 @@ impl Data {
                 series.len()
             );
             labels = labels.or_else(|| folder_labels(model, &series, &classes));
-            columns.push(Column::new(series, Some(slot)));
+            columns.push(Column::new(columns.len(), series, Some(slot)));
         }
         let len = columns[0].samples.len();
         Ok(Feed { labels, notices: notices.into(), ..Feed::new(door.entry.clone(), columns, len) })
@@ -139,9 +143,9 @@ impl Data {
 }
 
 fn random(door: Door, count: usize, seed: u64) -> Feed {
-    let column = |(slot, position): (&Slot, u64)| {
-        let seed = seed.wrapping_add(position << 32);
-        Column::new(Random { slot: slot.clone(), count, seed }, Some(slot))
+    let column = |(slot, position): (&Slot, usize)| {
+        let seed = seed.wrapping_add((position as u64) << 32);
+        Column::new(position, Random { slot: slot.clone(), count, seed }, Some(slot))
     };
     Feed::new(door.entry, door.slots.iter().zip(0..).map(column).collect(), count)
 }
@@ -171,7 +175,8 @@ impl Feed {
         for sample in samples {
             columns.iter_mut().zip(sample).for_each(|(all, one)| all.push(one.into_shared()));
         }
-        Self::new(entry, columns.into_iter().map(|all| Column::new(all, None)).collect(), len)
+        let columns = columns.into_iter().enumerate().map(|(at, all)| Column::new(at, all, None));
+        Self::new(entry, columns.collect(), len)
     }
 
     pub fn len(&self) -> usize {
@@ -185,7 +190,22 @@ impl Feed {
 
     /// The inputs of one sample, in the graph's order.
     pub fn sample(&self, index: usize) -> Result<Vec<Tensor>> {
-        self.columns.iter().map(|column| column.read(self.source_index(index))).collect()
+        self.converted(index, &self.stored(index)?)
+    }
+
+    /// A sample as it is stored, so that several models can share the cost of decoding it.
+    pub fn stored(&self, index: usize) -> Result<Stored> {
+        let mut columns: Vec<_> = self.columns.iter().collect();
+        columns.sort_by_key(|column| column.position);
+        let read =
+            |column: &Column| Ok(column.samples.read(self.source_index(index))?.into_shared());
+        columns.into_iter().map(read).collect::<Result<_>>().map(Stored)
+    }
+
+    /// The inputs of a sample that was read by this feed, or by one that shares its samples.
+    pub fn converted(&self, index: usize, stored: &Stored) -> Result<Vec<Tensor>> {
+        let index = self.source_index(index);
+        self.columns.iter().map(|c| c.convert(index, stored.0[c.position].clone())).collect()
     }
 
     /// The file and index of a sample, for messages.

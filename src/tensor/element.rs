@@ -42,6 +42,10 @@ impl TensorType {
         })
     }
 
+    pub(crate) fn is_float(self) -> bool {
+        matches!(self, Self::FLOAT16 | Self::BFLOAT16 | Self::FLOAT32 | Self::FLOAT64)
+    }
+
     pub(super) fn alignment(self) -> usize {
         self.bits().map_or(1, |bits| bits.div_ceil(8))
     }

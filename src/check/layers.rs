@@ -1,0 +1,191 @@
+//! Finds the layers that cause the error, from the two files alone.
+//!
+//! A layer's accumulated error is what it shows in an ordinary run. Its own error is what it shows
+//! when every earlier result is replaced by the reference's. A subgraph counts as one layer.
+
+use std::collections::{HashMap, HashSet};
+
+use super::metrics::Deviation;
+use super::report::LayerScore;
+use crate::data::Slot;
+use crate::error::Result;
+use crate::interpreter::Observer;
+use crate::ir::{Graph, GraphId, Links, Node, NodeId, Value, ValueId};
+use crate::schema::BuiltinOperator as Op;
+use crate::tensor::Tensor;
+
+/// The tensors of the candidate that have a counterpart in the reference.
+pub struct Pairing<'a> {
+    reference: (GraphId, &'a Graph),
+    candidate: (GraphId, &'a Graph),
+    layers: Vec<Pair>,
+    by_candidate: HashMap<ValueId, usize>,
+    wanted: HashSet<ValueId>,
+}
+
+struct Pair {
+    node: NodeId,
+    candidate: ValueId,
+    reference: ValueId,
+}
+
+fn is_real(value: &Value) -> bool {
+    value.is_float() || value.is_quantized()
+}
+
+/// Converters tell tensors of one origin apart by a number, which changes between conversions.
+fn stem(value: &Value) -> &str {
+    value.name.trim_end_matches(|c: char| c.is_ascii_digit())
+}
+
+impl<'a> Pairing<'a> {
+    /// `inputs` pairs each input of the candidate with one of the reference.
+    pub fn new(
+        reference: (GraphId, &'a Graph),
+        candidate: (GraphId, &'a Graph),
+        inputs: impl Iterator<Item = (ValueId, ValueId)>,
+    ) -> Self {
+        let (graph, mut search) = (candidate.1, Search::new(reference.1, candidate.1));
+        let (mut counterparts, mut layers): (HashMap<_, _>, _) = (inputs.collect(), Vec::new());
+        for (id, node) in graph.nodes() {
+            let source = node.operands().find_map(|operand| counterparts.get(&operand).copied());
+            for (position, &output) in node.outputs.iter().enumerate() {
+                let found = match node.code {
+                    Op::QUANTIZE | Op::DEQUANTIZE => source,
+                    _ => search.counterpart(node, position, &graph[output], source),
+                };
+                let Some(found) = found else { continue };
+                counterparts.insert(output, found);
+                if node.code != Op::DEQUANTIZE && is_real(&graph[output]) {
+                    layers.push(Pair { node: id, candidate: output, reference: found });
+                }
+            }
+        }
+        let by_candidate = layers.iter().map(|pair| pair.candidate).zip(0..).collect();
+        let wanted = layers.iter().map(|pair| pair.reference).collect();
+        Self { reference, candidate, layers, by_candidate, wanted }
+    }
+
+    pub fn len(&self) -> usize {
+        self.layers.len()
+    }
+
+    pub fn recorder(&self) -> Recorder<'_> {
+        Recorder { pairing: self, tensors: HashMap::new() }
+    }
+
+    /// Scores, given each layer's own and accumulated deviation.
+    pub fn finish(&self, deviations: &[[Deviation; 2]]) -> Vec<LayerScore> {
+        let graph = self.candidate.1;
+        let score = |(pair, [own, accumulated]): (&Pair, &[Deviation; 2])| LayerScore {
+            name: self.reference.1[pair.reference].name.to_string(),
+            operator: graph[pair.node].kind(),
+            dtype: graph[pair.candidate].dtype.to_string().to_lowercase(),
+            own_sqnr_db: own.sqnr_db(),
+            accumulated_sqnr_db: accumulated.sqnr_db(),
+        };
+        self.layers.iter().zip(deviations).map(score).collect()
+    }
+}
+
+/// Looks for tensors in the reference: by name, or else by where they lie in the graph.
+struct Search<'a> {
+    graph: &'a Graph,
+    links: Links,
+    /// None for a name that several tensors have.
+    names: HashMap<&'a str, Option<ValueId>>,
+    /// Whether the candidate's tool keeps names. A new name then means new contents.
+    keeps_names: bool,
+    taken: HashSet<ValueId>,
+}
+
+impl<'a> Search<'a> {
+    fn new(graph: &'a Graph, candidate: &Graph) -> Self {
+        let mut names = HashMap::new();
+        for &id in graph.nodes().flat_map(|(_, node)| &node.outputs) {
+            names.entry(&*graph[id].name).and_modify(|found| *found = None).or_insert(Some(id));
+        }
+        let is_known = |(_, node): &(_, &Node)| {
+            names.get(candidate.name_of(node)).is_some_and(Option::is_some)
+        };
+        let keeps_names = 3 * candidate.nodes().filter(is_known).count() > graph.order.len();
+        Self { graph, links: graph.links(), names, keeps_names, taken: HashSet::new() }
+    }
+
+    /// The counterpart of `value`, an output of a node that reads the counterpart of `source`.
+    fn counterpart(
+        &mut self,
+        node: &Node,
+        position: usize,
+        value: &Value,
+        source: Option<ValueId>,
+    ) -> Option<ValueId> {
+        let fits = |id: &ValueId| self.graph[*id].shape == value.shape && !self.taken.contains(id);
+        let by_name = self.names.get(&*value.name).copied().flatten().filter(fits);
+        let by_place = || {
+            let readers = self.links.readers(source?).iter().map(|&reader| &self.graph[reader]);
+            let alike = readers.filter(|reader| reader.code == node.code);
+            let mut outputs = alike.filter_map(|r| r.outputs.get(position).copied()).filter(fits);
+            let renumbered = outputs.clone().find(|&id| stem(&self.graph[id]) == stem(value));
+            renumbered.or_else(|| outputs.next().filter(|_| !self.keeps_names))
+        };
+        let found = by_name.or_else(by_place)?;
+        self.taken.insert(found);
+        Some(found)
+    }
+}
+
+/// Keeps the reference's tensors for one sample.
+pub struct Recorder<'a> {
+    pairing: &'a Pairing<'a>,
+    tensors: HashMap<ValueId, Tensor>,
+}
+
+impl Recorder<'_> {
+    /// With `replaces`, each tensor is measured and then overwritten by the reference's.
+    pub fn comparer(&self, replaces: bool) -> Comparer<'_> {
+        let deviations = vec![Deviation::default(); self.pairing.len()];
+        Comparer { recorded: self, replaces, deviations }
+    }
+}
+
+impl Observer for Recorder<'_> {
+    fn value(&mut self, graph: GraphId, value: ValueId, tensor: &mut Tensor) -> Result<()> {
+        let (id, reference) = self.pairing.reference;
+        if graph == id && self.pairing.wanted.contains(&value) {
+            self.tensors.insert(value, reference.real(value, tensor.clone())?);
+        }
+        Ok(())
+    }
+}
+
+pub struct Comparer<'a> {
+    recorded: &'a Recorder<'a>,
+    replaces: bool,
+    pub deviations: Vec<Deviation>,
+}
+
+impl Observer for Comparer<'_> {
+    fn value(&mut self, graph: GraphId, value: ValueId, tensor: &mut Tensor) -> Result<()> {
+        let Recorder { pairing, tensors } = self.recorded;
+        let (id, candidate) = pairing.candidate;
+        if graph == id
+            && let Some(&layer) = pairing.by_candidate.get(&value)
+            && let Some(want) = tensors.get(&pairing.layers[layer].reference)
+            && want.shape() == tensor.shape()
+        {
+            let got = candidate.real(value, tensor.clone())?;
+            self.deviations[layer] += Deviation::between(want.cast(), got.cast());
+            let slot = Slot {
+                dtype: tensor.dtype(),
+                affine: candidate[value].affine(),
+                ..Slot::default()
+            };
+            // A tensor that holds infinities cannot be converted, and keeps its own values.
+            if let Some(Ok(exact)) = self.replaces.then(|| slot.convert(want.clone(), None)) {
+                *tensor = exact;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,47 @@
+//! `quantize check`
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use tflite_quantize::{CheckOptions, Data, ModelFile, Result, check, write_atomically};
+
+use super::{Console, DataArgs, Status};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The reference: the float model, or an earlier quantized one
+    float: PathBuf,
+    /// The model to judge, from this tool or any other
+    quantized: PathBuf,
+    /// Sample inputs: a file or a folder; may be repeated
+    #[arg(long, value_name = "[INPUT=]PATH")]
+    data: Vec<PathBuf>,
+    /// A smoke test on N random inputs, in place of data
+    #[arg(long, value_name = "N", conflicts_with_all = ["data", "labels", "samples"])]
+    random: Option<usize>,
+    /// Write the gates as a JUnit XML report
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    #[command(flatten)]
+    options: CheckOptions,
+    #[command(flatten)]
+    reading: DataArgs,
+}
+
+pub fn run(args: Args, console: &Console) -> Result<Status> {
+    let (reference, candidate) = (ModelFile::open(&args.float)?, ModelFile::open(&args.quantized)?);
+    let data = args.random.map_or_else(|| args.reading.data(&args.data), |n| Data::random(n, 0));
+    if let Some(path) = &args.junit {
+        console.claim_output(path, data.paths().chain([&*args.float, &args.quantized]))?;
+    }
+    let found = check(&reference, &candidate, &data, &args.options, console)?;
+    if let Some(path) = &args.junit {
+        write_atomically(path, |file| file.write_all(found.to_junit().as_bytes()))?;
+    }
+    console.notices(&found.notices);
+    console.result(&found)?;
+    if !console.shows_text() {
+        found.missed().for_each(|gate| console.warn(format_args!("missed {gate}")));
+    }
+    Ok(if found.passed { Status::Done } else { Status::Missed })
+}
