@@ -26,6 +26,8 @@ mod interpreter;
 mod source;
 mod tflite;
 
+#[cfg(any(test, fuzzing))]
+pub mod hardening;
 #[cfg(test)]
 mod oracle;
 

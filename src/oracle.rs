@@ -1,6 +1,6 @@
 //! Replays what LiteRT and TFLite Micro computed for the cases in `tests/oracle`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -41,8 +41,13 @@ impl Case {
         self.data.slice(start..end)
     }
 
+    /// A copy, as the archive does not keep alignment.
+    fn file(&self) -> Bytes {
+        Bytes::copy_from_slice(&self.bytes(self.entry.model))
+    }
+
     fn model(&self) -> Result<Model> {
-        tflite::import(&Bytes::copy_from_slice(&self.bytes(self.entry.model)))
+        tflite::import(&self.file())
     }
 
     fn tensors(&self, model: &Model, ids: &[ValueId], run: &Run) -> Result<Vec<Tensor>> {
@@ -116,11 +121,20 @@ fn read_archive(path: &Path) -> Vec<Case> {
     entries.into_iter().map(|entry| Case { entry, data: data.clone() }).collect()
 }
 
-/// Applies `check` to every recorded case, and fails with the names of all that do not pass.
-fn for_all_cases(check: impl Fn(&Case) -> Result<()> + std::panic::RefUnwindSafe) {
+fn cases() -> Vec<Case> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/oracle/recorded");
     let archives = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    let cases: Vec<_> = archives.flat_map(|path| read_archive(&path)).collect();
+    archives.collect::<BTreeSet<_>>().iter().flat_map(|path| read_archive(path)).collect()
+}
+
+/// The name and the file of every case.
+pub fn models() -> impl Iterator<Item = (String, Bytes)> {
+    cases().into_iter().map(|case| (case.entry.name.clone(), case.file()))
+}
+
+/// Applies `check` to every recorded case, and fails with the names of all that do not pass.
+fn for_all_cases(check: impl Fn(&Case) -> Result<()> + std::panic::RefUnwindSafe) {
+    let cases = cases();
     assert!(!cases.is_empty());
     let failure = |case: &Case| match std::panic::catch_unwind(|| check(case)) {
         Ok(result) => result.err().map(|error| format!("{}: {error}", case.entry.name)),

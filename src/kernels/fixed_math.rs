@@ -111,7 +111,7 @@ pub fn logarithm(x: u64) -> i32 {
     // x = r * 2^power, with r in [sqrt(1/2), 1) and the power, in Q6.25, a multiple of a half.
     let (zeros, lower_zeros) = (x.leading_zeros(), mul(x, SQRT_HALF).leading_zeros());
     let octaves = |zeros: u32| (12 + excess as i32 - zeros as i32) << 25;
-    let power = (octaves(zeros) + (1 << 23)).max(octaves(lower_zeros) - (1 << 23));
+    let power = (octaves(zeros) + (1 << 23)).max(octaves(lower_zeros - 1) - (1 << 23));
     let r =
         saturating_shl(mul(x << (zeros - 1), SQRT_HALF), 1).min(saturating_shl(x, lower_zeros - 1));
 

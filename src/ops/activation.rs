@@ -4,7 +4,7 @@ use std::f32::consts::FRAC_1_SQRT_2;
 
 use super::arithmetic::product_ratio;
 use super::elementwise::{
-    BOTH, Domain, Ends, breach_if, broadcasts_up_to, code_pairs, float_pairs, floats, tabulated,
+    BOTH, Domain, Ends, breach_if, broadcast_rank, code_pairs, float_pairs, floats, tabulated,
 };
 use super::unary::{exact, function_table};
 use super::{Breach, Compute, Descriptor, Kernel, Scales, Site, Version, v};
@@ -52,7 +52,11 @@ pub const OPERATORS: &[Descriptor] = &[
         .float(B::CPU)
         .int8(B::ALL, v(1, 1, 8))
         .int16(B::ALL, v(1, 1, 8))
-        .refusals(prelu_refusals),
+        .refusals(prelu_refusals)
+        .breaches(|site| {
+            let aborts = broadcast_rank(site) > 4 && site.input(0).is_ok_and(|x| x.is_float());
+            breach_if(aborts, B::MICRO, "the float kernel broadcasts no more than 4 axes")
+        }),
     Descriptor::new(Op::ELU, elu)
         .float(B::CPU.difference(B::REFERENCE))
         .int8(B::ALL.difference(B::REFERENCE), v(1, 1, 14)),
@@ -96,8 +100,7 @@ fn leaky_relu(site: &Site) -> Result<Kernel> {
 fn prelu_refusals(site: &Site, compute: Compute) -> Vec<Breach> {
     let narrow = site.input(1).is_ok_and(|slopes| slopes.dtype == TensorType::INT8);
     let reason = "its slopes must be int8, even with int16 data";
-    let slopes = breach_if(compute == Compute::Int16 && !narrow, B::ALL, reason);
-    [slopes, broadcasts_up_to(site, 4, B::ALL)].concat()
+    breach_if(compute == Compute::Int16 && !narrow, B::ALL, reason)
 }
 
 fn prelu(site: &Site) -> Result<Kernel> {

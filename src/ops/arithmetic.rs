@@ -3,8 +3,8 @@
 use num_complex::Complex32;
 
 use super::elementwise::{
-    BOTH, Domain, Ends, breach_if, broadcast_rank, broadcasts_up_to, code_pairs, combine,
-    float_blocks, float_pairs, integer_pairs, share_parameters,
+    BOTH, Domain, Ends, breach_if, broadcast_rank, code_pairs, combine, float_blocks, float_pairs,
+    integer_pairs, share_parameters,
 };
 use super::{
     Breach, Compute, Descriptor, Kernel, Operands, Scales, Site, Version, activation_bounds,
@@ -30,7 +30,6 @@ const fn sum(code: Op, prepare: fn(&Site) -> Result<Kernel>, int16: Version) -> 
         .least_output_scale(|scales, compute| {
             MARGIN * common_scale(scales) / (1 << headroom(compute.dtype())) as f32
         })
-        .refusals(|site, _| broadcasts_up_to(site, 6, B::ALL))
         .breaches(|site| {
             let refused = |shifts: [i32; 2]| !shifts.contains(&0) || shifts[0].min(shifts[1]) < 0;
             let reason = "`pot_scale_int16` selects a kernel that refuses these scales";
@@ -44,7 +43,6 @@ const fn extremum(code: Op, prepare: fn(&Site) -> Result<Kernel>) -> Descriptor 
         .float(B::CPU)
         .int8(B::ALL, v(2, 1, 14))
         .int16(B::ALL, v(4, 2, 3))
-        .refusals(|site, _| broadcasts_up_to(site, 5, B::ALL))
 }
 
 pub const OPERATORS: &[Descriptor] = &[
@@ -60,7 +58,6 @@ pub const OPERATORS: &[Descriptor] = &[
             let spare_bits = if compute == Compute::Int16 { 0 } else { 15 };
             MARGIN * scales.iter().product::<f32>() / (1 << spare_bits) as f32
         })
-        .refusals(|site, _| broadcasts_up_to(site, 6, B::ALL))
         .form_version(|site| match product_ratio(site) {
             Ok(1.0..) => v(3, 1, 15),
             _ => Version::FIRST,
@@ -73,7 +70,6 @@ pub const OPERATORS: &[Descriptor] = &[
         .least_output_scale(|scales, compute| {
             MARGIN * (common_scale(scales) / (1 << square_headroom(compute.dtype())) as f32).powi(2)
         })
-        .refusals(|site, _| broadcasts_up_to(site, 4, B::ALL))
         .fragile("squares span too wide a range"),
     extremum(Op::MAXIMUM, maximum),
     extremum(Op::MINIMUM, minimum),
@@ -85,11 +81,7 @@ pub const OPERATORS: &[Descriptor] = &[
         .data(Operands::All)
         .float(B::CPU)
         .int8(B::MICRO, Version::FIRST)
-        .refusals(|site, _| {
-            let symmetric = site.input_affine(0).is_ok_and(|affine| affine.zero_point == 0);
-            let fit = symmetric && share_parameters(site, Operands::All);
-            breach_if(!fit, B::MICRO, "its inputs need one scale, and zero point 0")
-        }),
+        .refusals(|site, _| Accumulator::refusals(site, Operands::All, site.node.inputs.len())),
     binary(Op::STABLEHLO_ADD, add),
     binary(Op::STABLEHLO_MULTIPLY, multiply),
     binary(Op::STABLEHLO_MAXIMUM, maximum),
@@ -116,7 +108,7 @@ fn square_headroom(dtype: TensorType) -> u32 {
 
 /// Brings the codes of one input to the common scale.
 #[derive(Clone, Copy)]
-struct Term {
+pub(super) struct Term {
     zero_point: i32,
     headroom: u32,
     multiplier: Multiplier,
@@ -137,6 +129,34 @@ impl Term {
     #[inline(always)]
     fn of(self, code: i32) -> i32 {
         self.multiplier.apply(code.wrapping_sub(self.zero_point).wrapping_shl(self.headroom))
+    }
+
+    pub fn add_to(self, sum: i32, code: i32) -> i32 {
+        sum.saturating_add(self.of(code))
+    }
+}
+
+/// How TFLite Micro adds many codes.
+pub(super) struct Accumulator {
+    pub terms: Vec<Term>,
+    pub rescale: Rescale,
+}
+
+impl Accumulator {
+    pub fn new(site: &Site, inputs: usize) -> Result<Self> {
+        let (ends, dtype) = (Ends::of(site)?, site.input(0)?.dtype);
+        let (terms, step) = Term::aligned(site, inputs, headroom(dtype))?;
+        Ok(Self { terms, rescale: ends.rescale(step / f64::from(ends.output.scale)) })
+    }
+
+    pub fn refusals(site: &Site, data: Operands, terms: usize) -> Vec<Breach> {
+        let symmetric = site.input_affine(0).is_ok_and(|affine| affine.zero_point == 0);
+        let fit = symmetric && share_parameters(site, data);
+        [
+            breach_if(!fit, B::MICRO, "its inputs need one scale, and zero point 0"),
+            breach_if(terms > 32, B::MICRO, "its 32-bit sum can overflow past 32 terms"),
+        ]
+        .concat()
     }
 }
 
@@ -341,7 +361,7 @@ fn floor_modulo(site: &Site) -> Result<Kernel> {
 fn add_all(site: &Site) -> Result<Kernel> {
     let domain = Domain::of(site)?;
     let quantized = match domain {
-        Domain::Quantized => Some(wide_sum(site, site.node.inputs.len())?),
+        Domain::Quantized => Some(Accumulator::new(site, site.node.inputs.len())?),
         _ => None,
     };
     let inner = single(move |inputs, pool| {
@@ -349,9 +369,9 @@ fn add_all(site: &Site) -> Result<Kernel> {
         let mut sum = pool.zeros(first.dtype(), first.shape())?;
         for (position, input) in inputs.all()?.into_iter().enumerate() {
             ensure!(input.shape() == sum.shape(), "cannot add {input:?} to {sum:?}");
-            if let Some((terms, _)) = &quantized {
+            if let Some(Accumulator { terms, .. }) = &quantized {
                 let sums = sum.cast_mut::<i32>().iter_mut().zip(input.cast());
-                sums.for_each(|(sum, &x)| *sum = sum.saturating_add(terms[position].of(x)));
+                sums.for_each(|(sum, &x)| *sum = terms[position].add_to(*sum, x));
             } else if domain == Domain::Float {
                 lanes::update_with(sum.cast_mut(), input.cast(), |a: f32, b: f32| a + b);
             } else {
@@ -359,16 +379,10 @@ fn add_all(site: &Site) -> Result<Kernel> {
                 sums.for_each(|(sum, &x)| *sum = sum.wrapping_add(x));
             }
         }
-        if let Some((_, rescale)) = quantized {
+        if let Some(Accumulator { rescale, .. }) = &quantized {
             sum.cast_mut().iter_mut().for_each(|sum| *sum = rescale.apply(*sum));
         }
         Ok(sum)
     });
     domain.serve(site, Operands::All, inner)
-}
-
-fn wide_sum(site: &Site, count: usize) -> Result<(Vec<Term>, Rescale)> {
-    let (ends, dtype) = (Ends::of(site)?, site.input(0)?.dtype);
-    let (terms, step) = Term::aligned(site, count, headroom(dtype))?;
-    Ok((terms, ends.rescale(step / f64::from(ends.output.scale))))
 }

@@ -266,12 +266,3 @@ pub fn broadcast_rank(site: &Site) -> usize {
         _ => 0,
     }
 }
-
-/// The breach of the back ends that broadcast no more than `most` axes.
-pub fn broadcasts_up_to(site: &Site, most: usize, backends: Backends) -> Vec<Breach> {
-    breach_if(
-        broadcast_rank(site) > most,
-        backends,
-        &format!("it broadcasts more than {most} axes"),
-    )
-}

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::cast::with_code_type;
 use super::elementwise::{
-    BOTH, Domain, breach_if, broadcasts_up_to, combine, integer_pairs, integers, share_parameters,
+    BOTH, Domain, breach_if, combine, integer_pairs, integers, share_parameters,
 };
 use super::{Breach, Compute, Descriptor, Kernel, Operands, Scales, Site, Version, single, v};
 use crate::error::{Result, ensure};
@@ -16,12 +16,13 @@ use crate::schema::{BuiltinOperator as Op, TensorType};
 use crate::target::Backends as B;
 use crate::tensor::{Pool, Shape, Tensor};
 
-const fn comparison(code: Op, int16: B, int16_version: Version) -> Descriptor {
+/// TFLite Micro loads an int16 GREATER, but always answers false.
+const fn comparison(code: Op, int16_version: Version) -> Descriptor {
     Descriptor::new(code, compare)
         .data(BOTH)
         .float(B::CPU)
         .int8(B::CPU, v(2, 1, 14))
-        .int16(int16, int16_version)
+        .int16(B::LITERT, int16_version)
         .refusals(comparison_refusals)
         .fragile("rounding changes the answer for close values")
 }
@@ -33,12 +34,12 @@ const fn selection(code: Op) -> Descriptor {
 const NOT_ON_REFERENCE: B = B::BUILTIN.union(B::XNNPACK);
 
 pub const OPERATORS: &[Descriptor] = &[
-    comparison(Op::EQUAL, B::LITERT, v(5, 2, 21)),
-    comparison(Op::NOT_EQUAL, B::LITERT, v(4, 2, 21)),
-    comparison(Op::LESS, B::LITERT, v(3, 2, 13)),
-    comparison(Op::LESS_EQUAL, B::LITERT, v(2, 1, 14)),
-    comparison(Op::GREATER, B::CPU, v(2, 1, 14)),
-    comparison(Op::GREATER_EQUAL, B::LITERT, v(3, 2, 13)),
+    comparison(Op::EQUAL, v(5, 2, 21)),
+    comparison(Op::NOT_EQUAL, v(4, 2, 21)),
+    comparison(Op::LESS, v(3, 2, 13)),
+    comparison(Op::LESS_EQUAL, v(2, 1, 14)),
+    comparison(Op::GREATER, v(2, 1, 14)),
+    comparison(Op::GREATER_EQUAL, v(3, 2, 13)),
     Descriptor::new(Op::LOGICAL_AND, |_| logical(|a, b| a & b)).float(B::CPU),
     Descriptor::new(Op::LOGICAL_OR, |_| logical(|a, b| a | b)).float(B::CPU),
     Descriptor::new(Op::LOGICAL_NOT, |site| integers(site, |x| (x == 0).into())).float(B::CPU),
@@ -57,7 +58,7 @@ pub const OPERATORS: &[Descriptor] = &[
 fn comparison_refusals(site: &Site, compute: Compute) -> Vec<Breach> {
     let raw = compute == Compute::Int16 && !share_parameters(site, BOTH);
     let reason = "int16 codes are compared as they are, so both inputs need one scale";
-    [breach_if(raw, B::ALL, reason), broadcasts_up_to(site, 4, B::ALL)].concat()
+    breach_if(raw, B::LITERT, reason)
 }
 
 fn compare(site: &Site) -> Result<Kernel> {

@@ -18,6 +18,7 @@ mod pool;
 mod quantize;
 mod reduce;
 mod resize;
+mod scan;
 mod site;
 mod unary;
 
@@ -44,6 +45,7 @@ const FAMILIES: &[&[Descriptor]] = &[
     quantize::OPERATORS,
     reduce::OPERATORS,
     resize::OPERATORS,
+    scan::OPERATORS,
     unary::OPERATORS,
     layers::OPERATORS,
     pool::OPERATORS,

@@ -5,10 +5,10 @@ use super::elementwise::{Domain, Ends, FIRST, breach_if, in_place};
 use super::{Breach, Compute, Descriptor, Kernel, Scales, Site, v};
 use crate::error::{Result, ensure, invalid};
 use crate::kernels::fixed_math::{Rescale, inverse_sqrt};
-use crate::kernels::lanes::{fold, larger};
+use crate::kernels::lanes::{self, fold, larger};
 use crate::kernels::softmax::{self, Softmax8, Softmax16};
 use crate::kernels::tables::Precision;
-use crate::numeric::Affine;
+use crate::numeric::{Affine, Codes};
 use crate::schema::{
     BuiltinOperator as Op, LocalResponseNormalizationOptions, SoftmaxOptions, TensorType,
 };
@@ -47,7 +47,9 @@ pub const OPERATORS: &[Descriptor] = &[
             let rank = site.input(0).map_or(0, |input| input.shape.len());
             breach_if(rank > 4, B::ALL, "it has more than 4 axes")
         }),
-    Descriptor::new(Op::LOCAL_RESPONSE_NORMALIZATION, local_response_normalization),
+    // The reference kernel leaves out the last channel of each window.
+    Descriptor::new(Op::LOCAL_RESPONSE_NORMALIZATION, local_response_normalization)
+        .float(B::BUILTIN.union(B::XNNPACK)),
 ];
 
 fn row_length(site: &Site) -> usize {
@@ -123,17 +125,20 @@ fn l2_normalization(site: &Site) -> Result<Kernel> {
         return by_rows(site, |values: &mut [f32], width| {
             for row in values.chunks_exact_mut(width) {
                 let norm = larger(sum_of_squares(row).sqrt(), LEAST_NORM);
-                row.iter_mut().for_each(|x| *x /= norm);
+                lanes::update(row, move |x| x / norm);
             }
         });
     }
     let Ends { input, output, codes } = narrow_ends(site)?;
+    // The uint8 kernel applies the gain of 128 to the codes, which rounds differently.
+    let early_bits = if codes == Codes::UINT8 { 7 } else { 0 };
     by_rows(site, move |values: &mut [i32], width| {
         values.iter_mut().for_each(|x| *x -= input.zero_point);
         for row in values.chunks_exact_mut(width) {
             let squares = row.iter().map(|&x| (x * x) as u64).sum();
-            let rescale = Rescale::new(inverse_sqrt(squares, 7), output.zero_point, codes);
-            row.iter_mut().for_each(|x| *x = rescale.apply(*x));
+            let inverse_norm = inverse_sqrt(squares, 7 - early_bits);
+            let rescale = Rescale::new(inverse_norm, output.zero_point, codes);
+            lanes::update(row, move |x| rescale.apply(x << early_bits));
         }
     })
 }

@@ -1,18 +1,16 @@
-//! Reductions over a set of axes, and scans along one.
+//! Reductions over a set of axes.
 
 use std::ops::Add;
 
-use bytemuck::Pod;
-
 use super::cast::with_code_type;
 use super::elementwise::{Domain, Ends, FIRST, breach_if};
-use super::{Breach, Compute, Descriptor, Inputs, Kernel, Scales, Site, Version, single, v};
-use crate::error::{Result, ensure, invalid};
+use super::{Breach, Compute, Descriptor, Inputs, Kernel, Scales, Site, single, v};
+use crate::error::{Result, invalid};
 use crate::kernels::fixed_math::Rescale;
 use crate::kernels::lanes::{larger, smaller};
 use crate::kernels::reduce::Reduction;
 use crate::numeric::fixed_point::Multiplier;
-use crate::schema::{BuiltinOperator as Op, CumsumOptions, ReducerOptions, TensorType};
+use crate::schema::{BuiltinOperator as Op, ReducerOptions, TensorType};
 use crate::target::Backends as B;
 use crate::tensor::{Element, Pool, Shape, Tensor, element_count};
 
@@ -22,13 +20,6 @@ const fn extremum(code: Op, prepare: fn(&Site) -> Result<Kernel>) -> Descriptor 
         .float(B::CPU)
         .int8(B::CPU, v(2, 1, 14))
         .int16(B::LITERT, v(3, 2, 5))
-}
-
-const fn position(code: Op, int8: B) -> Descriptor {
-    Descriptor::new(code, arg_extremum)
-        .float(B::CPU)
-        .int8(int8, v(2, 1, 14))
-        .fragile("rounding ties values that are close")
 }
 
 pub const OPERATORS: &[Descriptor] = &[
@@ -51,12 +42,6 @@ pub const OPERATORS: &[Descriptor] = &[
         .fragile("products span too wide a range"),
     Descriptor::new(Op::REDUCE_ANY, |site| plain(site, 0, |a, b| a | b)),
     Descriptor::new(Op::REDUCE_ALL, |site| plain(site, 1, |a, b| a & b)).float(B::CPU),
-    position(Op::ARG_MAX, B::ALL).refusals(|site, _| {
-        let channels = site.optional_input(0).and_then(|input| input.shape.last());
-        breach_if(channels > Some(&127), B::ETHOS_U, "it has more than 127 channels")
-    }),
-    position(Op::ARG_MIN, B::CPU),
-    Descriptor::new(Op::CUMSUM, cumulative_sum).float(B::CPU),
 ];
 
 fn sum_refusals(site: &Site, compute: Compute) -> Vec<Breach> {
@@ -73,7 +58,7 @@ fn sum_refusals(site: &Site, compute: Compute) -> Vec<Breach> {
     .concat()
 }
 
-fn resolve(axis: i64, rank: usize) -> Result<usize> {
+pub(super) fn resolve(axis: i64, rank: usize) -> Result<usize> {
     let resolved = usize::try_from(if axis < 0 { axis + rank as i64 } else { axis }).ok();
     resolved.filter(|&axis| axis < rank).ok_or_else(|| invalid!("rank {rank} has no axis {axis}"))
 }
@@ -248,72 +233,4 @@ fn product(site: &Site) -> Result<Kernel> {
         Ok(results)
     });
     Domain::Quantized.serve(site, FIRST, inner)
-}
-
-/// The one axis that input 1 names, and the distance between neighbours along it.
-fn single_axis(inputs: &Inputs) -> Result<(usize, usize)> {
-    let (shape, axes) = (inputs.get(0)?.shape(), inputs.get(1)?.to_i64()?);
-    ensure!(axes.len() == 1, "it takes one axis, not {}", axes.len());
-    let axis = resolve(axes[0], shape.len())?;
-    Ok((axis, element_count(&shape[axis + 1..])))
-}
-
-/// The first position of the largest or smallest value.
-fn arg_extremum(site: &Site) -> Result<Kernel> {
-    fn find<T: Element + PartialOrd>(largest: bool) -> Result<Kernel> {
-        single(move |inputs, pool| {
-            let (input, (axis, stride)) = (inputs.get(0)?, single_axis(inputs)?);
-            let mut shape = Shape::from(input.shape());
-            let len = shape.remove(axis);
-            let mut output = pool.zeros(TensorType::INT32, &shape)?;
-            if input.is_empty() {
-                return Ok(output);
-            }
-            let planes = input.values::<T>()?.chunks_exact(len * stride);
-            for (plane, results) in planes.zip(output.cast_mut().chunks_exact_mut(stride)) {
-                for (start, result) in results.iter_mut().enumerate() {
-                    let line = plane[start..].iter().step_by(stride).zip(0_i32..=i32::MAX);
-                    let better = |a: &T, b: &T| if largest { a > b } else { a < b };
-                    let best = line.reduce(|best, x| if better(x.0, best.0) { x } else { best });
-                    *result = best.map_or(0, |best| best.1);
-                }
-            }
-            Ok(output)
-        })
-    }
-    let (domain, largest) = (Domain::of(site)?, site.node.code == Op::ARG_MAX);
-    let inner = match domain {
-        Domain::Float => find::<f32>(largest),
-        Domain::Quantized => find::<i32>(largest),
-        Domain::Integer => find::<i64>(largest),
-    };
-    domain.serve(site, FIRST, inner)
-}
-
-fn cumulative_sum(site: &Site) -> Result<Kernel> {
-    fn scan<T: Element>(options: CumsumOptions, add: fn(T, T) -> T) -> Result<Kernel> {
-        single(move |inputs, pool| {
-            let (input, (axis, stride)) = (inputs.get(0)?, single_axis(inputs)?);
-            let (values, len) = (input.values::<T>()?, input.shape()[axis]);
-            let mut output = pool.tensor(T::TYPE, input.shape())?;
-            let results = output.cast_mut::<T>();
-            for line in 0..values.len() / len.max(1) {
-                let (start, mut sum) = (line / stride * stride * len + line % stride, T::zeroed());
-                for step in 0..len {
-                    let at = start + stride * if options.reverse { len - 1 - step } else { step };
-                    let next = add(sum, values[at]);
-                    results[at] = if options.exclusive { sum } else { next };
-                    sum = next;
-                }
-            }
-            Ok(output)
-        })
-    }
-    let domain = Domain::of(site)?;
-    let inner = match domain {
-        Domain::Float => scan(site.options(), f32::add),
-        Domain::Integer => scan(site.options(), i64::wrapping_add),
-        Domain::Quantized => Err(domain.refusal()),
-    };
-    domain.serve(site, FIRST, inner)
 }
