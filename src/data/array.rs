@@ -21,6 +21,8 @@ pub struct Array {
     pub big_endian: bool,
     /// What the user should know about how the file was read.
     pub notice: Option<String>,
+    /// The class of each sample, if the file gives them.
+    pub classes: Vec<String>,
     contents: LazyLock<Result<Bytes>, Load>,
 }
 
@@ -38,6 +40,7 @@ impl Array {
             fortran: false,
             big_endian: false,
             notice: None,
+            classes: Vec::new(),
             contents,
         }
     }

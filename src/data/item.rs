@@ -7,8 +7,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::array::Array;
-use super::{ImageOptions, Slot, npy};
-use crate::error::{Result, unsupported};
+use super::{ImageOptions, Slot, npy, rows, sound};
+use crate::error::{Result, ensure};
 use crate::tensor::{Tensor, map_file};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -111,13 +111,38 @@ impl Item {
             Self::File(file) => file,
         };
         let bytes = file.bytes()?;
-        let _ = (slot, images);
         match file.format {
             Format::NumPy => file.numpy(bytes),
-            _ => Err(unsupported!("this format cannot be read")),
+            Format::Image => image(&bytes, slot, images).map(Array::of),
+            Format::Sound => sound::read(bytes, slot),
+            Format::Raw => raw(bytes, slot),
+            Format::Table => rows::read(&bytes, slot),
         }
         .map_err(|error| error.at(self))
     }
+}
+
+#[cfg(feature = "images")]
+fn image(file: &[u8], slot: &Slot, images: &ImageOptions) -> Result<Tensor> {
+    super::picture::read(file, slot, super::pixels::Frame::for_images(slot, images)?, images)
+}
+
+#[cfg(not(feature = "images"))]
+fn image(_: &[u8], _: &Slot, _: &ImageOptions) -> Result<Tensor> {
+    Err(crate::error::unsupported!("reading images needs the crate's `images` feature"))
+}
+
+/// Whole samples in the input's own type, with nothing between them.
+fn raw(file: Bytes, slot: &Slot) -> Result<Array> {
+    let (dtype, size, each) = (slot.dtype, file.len(), slot.dtype.bytes_for(&slot.shape)?);
+    ensure!(
+        size > 0 && size.is_multiple_of(each),
+        "it has {size} bytes, but {slot} of {dtype}, which is {each} bytes a sample; save data of \
+         another type as .npy"
+    );
+    let mut array = Array::lazy(dtype, &[&[size / each], &slot.shape[..]].concat(), || Ok(file));
+    array.notice = Some(format!("read as little-endian {dtype}, the input's own type"));
+    Ok(array)
 }
 
 impl Display for Item {

@@ -9,9 +9,14 @@ mod item;
 pub(crate) mod labels;
 mod listing;
 pub(crate) mod npy;
+#[cfg(feature = "images")]
+mod picture;
+mod pixels;
 mod preprocess;
+mod rows;
 mod series;
 mod slot;
+mod sound;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -7,8 +7,9 @@ use rayon::prelude::*;
 
 use super::array::Array;
 use super::item::Format;
+use super::pixels::Frame;
 use super::slot::Cut;
-use super::{ImageOptions, Item, Slot};
+use super::{ImageOptions, Item, Normalization, Slot};
 use crate::error::{Context, Result, ensure};
 use crate::numeric::Range;
 use crate::schema::TensorType;
@@ -19,6 +20,11 @@ pub trait Samples: Send + Sync {
 
     /// The sample in the input's shape, and in the type that it was stored in.
     fn read(&self, index: usize) -> Result<Tensor>;
+
+    /// Whether the user chose the samples' scale, which images and sound do not leave open.
+    fn may_be_misscaled(&self) -> bool {
+        false
+    }
 
     /// Where the sample comes from, for messages.
     fn describe(&self, index: usize) -> String {
@@ -46,6 +52,10 @@ pub struct Series {
     /// Rows in a sample: more than one where the input has a fixed batch that the data lacks.
     batch: usize,
     images: ImageOptions,
+    /// What becomes of samples that are pixel bytes.
+    pixels: Option<(Frame, Normalization)>,
+    /// The class of each row, if the items give them.
+    classes: Vec<String>,
     /// The items last opened, as the next row is likely to be in one of them.
     recent: Mutex<VecDeque<(usize, Arc<Array>)>>,
 }
@@ -68,13 +78,17 @@ impl Series {
             (Ok(surveyed), _) => (1, slot.clone(), surveyed),
             (Err(error), None) => return Err(error),
             (Err(error), Some((batch, row))) => {
-                let surveyed = survey(&row).map_err(|_| error)?;
+                // An image is never a whole batch, so that is not what is wrong with it.
+                let is_image = items.iter().any(|item| item.format() == Some(Format::Image));
+                let surveyed = survey(&row).map_err(|own| if is_image { own } else { error })?;
                 (batch, row, surveyed)
             }
         };
         let (mut starts, mut rows, mut remarks) = (vec![0], 0, Vec::new());
-        for (item, (count, notice)) in items.iter().zip(surveyed) {
+        let mut classes = Vec::new();
+        for (item, Survey { count, notice, classes: own }) in items.iter().zip(surveyed) {
             rows += count;
+            classes.extend(own);
             starts.push(rows);
             if let Some(notice) = notice
                 && remarks.len() < Self::MOST_NOTICES
@@ -92,17 +106,17 @@ impl Series {
         if rows % batch > 0 {
             notices.push(format!("`{name}` takes batches of {batch}; {} left over", rows % batch));
         }
-        Ok(Self { items, starts, slot, batch, images: images.clone(), recent: Mutex::default() })
+        let (pixels, images) = (Frame::of(&slot).zip(slot.normalization(images)), images.clone());
+        Ok(Self { items, starts, slot, batch, images, pixels, classes, recent: Mutex::default() })
     }
 
-    /// The position of the item that a sample starts in.
-    pub fn item_of(&self, index: usize) -> usize {
-        self.locate(index * self.batch).0
-    }
-
-    /// Whether each sample is one row of the data.
-    pub fn is_unbatched(&self) -> bool {
-        self.batch == 1
+    /// The class of each sample: as its file says, or else by the folder of each item.
+    pub fn classes<'a>(&'a self, folders: &'a [Option<String>]) -> Option<Vec<&'a str>> {
+        let class = |row: usize| match self.classes.len() == self.len() {
+            true => Some(&*self.classes[row]),
+            false => folders[self.locate(row).0].as_deref(),
+        };
+        (0..self.len()).map(class).collect::<Option<_>>().filter(|_| self.batch == 1)
     }
 
     fn locate(&self, row: usize) -> (usize, usize) {
@@ -132,7 +146,11 @@ impl Series {
     fn row(&self, row: usize) -> Result<Tensor> {
         let (position, offset) = self.locate(row);
         let (item, array) = (&self.items[position], self.open(position)?);
-        array.piece(offset, &item.cut(&array, &self.slot)?.shape).at(|| item)
+        let row = array.piece(offset, &item.cut(&array, &self.slot)?.shape).at(|| item)?;
+        match self.pixels {
+            Some((frame, by)) if row.dtype() == TensorType::UINT8 => frame.normalize(&row, by),
+            _ => Ok(row),
+        }
     }
 }
 
@@ -160,12 +178,24 @@ impl Samples for Series {
         Ok(batch)
     }
 
+    fn may_be_misscaled(&self) -> bool {
+        let is_media = |item: &Item| matches!(item.format(), Some(Format::Image | Format::Sound));
+        self.slot.is_real() && !self.items.iter().all(is_media)
+    }
+
     fn describe(&self, index: usize) -> String {
         match self.locate(index * self.batch) {
             (item, _) if self.holds_one_row(item) => self.items[item].to_string(),
             (item, offset) => format!("sample {offset} of {}", self.items[item]),
         }
     }
+}
+
+/// What an item holds, and what there is to say about reading it.
+struct Survey {
+    count: usize,
+    notice: Option<String>,
+    classes: Vec<String>,
 }
 
 impl Item {
@@ -175,13 +205,28 @@ impl Item {
         fits(slot) || slot.row().is_some_and(|(_, row)| fits(&row))
     }
 
-    /// How many samples the item holds, and what there is to say about reading it.
-    fn survey(&self, slot: &Slot, images: &ImageOptions) -> Result<(usize, Option<String>)> {
+    fn survey(&self, slot: &Slot, images: &ImageOptions) -> Result<Survey> {
         if self.format() == Some(Format::Image) {
-            return Ok((1, None));
+            Frame::for_images(slot, images)?;
+            return Ok(Survey { count: 1, notice: None, classes: Vec::new() });
         }
-        let mut array = self.open(slot, images)?;
-        Ok((self.cut(&array, slot)?.count, array.notice.take()))
+        let array = self.open(slot, images)?;
+        let count = self.cut(&array, slot)?.count;
+        let is_picture = slot.is_real() && Frame::of(slot).is_some();
+        let remark = match (array.dtype, slot.normalization(images)) {
+            (TensorType::UINT8, Some(_)) if is_picture => {
+                Some("its bytes are normalized as pixels")
+            }
+            (TensorType::UINT8, None) if is_picture && slot.dtype != array.dtype => Some(
+                "its bytes are used as 0..255; give --normalize if the model expects otherwise",
+            ),
+            _ if is_picture && images.normalize.is_some() => {
+                Some("its values are used as they are: --normalize is for images and uint8 arrays")
+            }
+            _ => None,
+        };
+        let notice = remark.map(str::to_owned).or(array.notice);
+        Ok(Survey { count, notice, classes: array.classes })
     }
 
     fn cut(&self, array: &Array, slot: &Slot) -> Result<Cut> {

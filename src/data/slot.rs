@@ -34,6 +34,11 @@ impl Slot {
         self.open.contains(&axis)
     }
 
+    /// Whether the input stands for real numbers, and not for plain integers.
+    pub fn is_real(&self) -> bool {
+        self.affine.is_some() || self.dtype.is_float()
+    }
+
     fn takes(&self, shape: &[usize]) -> bool {
         let fits = |axis: usize| shape[axis] == self.shape[axis] || self.is_open(axis);
         shape.len() == self.shape.len() && (0..shape.len()).all(fits)

@@ -5,6 +5,7 @@
 
 mod matching;
 mod metadata;
+mod outliers;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -134,7 +135,7 @@ impl Data {
                 slot.name,
                 series.len()
             );
-            labels = labels.or_else(|| folder_labels(model, &series, &classes));
+            labels = labels.or_else(|| numbered(model, &series.classes(&classes)?));
             columns.push(Column::new(columns.len(), series, Some(slot)));
         }
         let len = columns[0].samples.len();
@@ -150,17 +151,12 @@ fn random(door: Door, count: usize, seed: u64) -> Feed {
     Feed::new(door.entry, door.slots.iter().zip(0..).map(column).collect(), count)
 }
 
-/// Labels, if every item lies in one of several class folders.
-fn folder_labels(
-    model: &Model,
-    series: &Series,
-    classes: &[Option<String>],
-) -> Option<Arc<[usize]>> {
-    let classes: Vec<&str> = classes.iter().map(Option::as_deref).collect::<Option<_>>()?;
-    let folders: BTreeSet<&str> = classes.iter().copied().collect();
-    (folders.len() > 1 && series.is_unbatched()).then(|| {
-        let numbers = labels::number_folders(&folders, &metadata::class_names(model));
-        (0..series.len()).map(|index| numbers[classes[series.item_of(index)]]).collect()
+/// The number of each sample's class, if there are several classes.
+fn numbered(model: &Model, classes: &[&str]) -> Option<Arc<[usize]>> {
+    let names: BTreeSet<&str> = classes.iter().copied().collect();
+    (names.len() > 1).then(|| {
+        let numbers = labels::number_classes(&names, &metadata::class_names(model));
+        classes.iter().map(|class| numbers[class]).collect()
     })
 }
 
@@ -246,9 +242,16 @@ impl Feed {
         })
     }
 
-    /// What the user should know about how the data was read.
+    /// What the user should know about how the data was read. It takes a pass over stored arrays.
     pub fn notices(&self) -> Vec<String> {
-        self.notices.to_vec()
+        let columns = self.columns.iter().filter(|column| column.samples.may_be_misscaled());
+        let misscaled = columns.filter_map(|column| {
+            outliers::misscaled(
+                &*column.samples,
+                (0..self.len).map(|i| self.source_index(i)).collect(),
+            )
+        });
+        self.notices.iter().cloned().chain(misscaled).collect()
     }
 }
 
