@@ -32,6 +32,8 @@ pub mod hardening;
 mod oracle;
 
 mod check;
+mod inspect;
+mod report;
 mod run;
 
 pub use check::{
@@ -40,9 +42,11 @@ pub use check::{
 };
 pub use data::{Data, ImageOptions, InputKey, Normalization, Resize};
 pub use error::{Error, ErrorKind, Printable, Result};
+pub use inspect::{Border, Breach, Inspection, LayerCost, OperatorCount, Signature, inspect};
 pub use numeric::{Affine, Range};
 pub use output::{check_output_path, write_atomically};
 pub use progress::Progress;
+pub use report::{FloatOperator, Report, TensorHistogram};
 pub use run::{RunOptions, RunOutput, RunSummary, run, run_to_npz};
 pub use schema::TensorType;
 pub use size::ByteSize;

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use tflite_quantize::{CheckOptions, Data, ModelFile, Result, check, write_atomically};
+use tflite_quantize::{CheckOptions, Data, ModelFile, Report, Result, check, write_atomically};
 
 use super::{Console, DataArgs, Status};
 
@@ -22,6 +22,9 @@ pub struct Args {
     /// Write the gates as a JUnit XML report
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
+    /// Write a web page of the results, with the error of each layer
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
     #[command(flatten)]
     options: CheckOptions,
     #[command(flatten)]
@@ -31,10 +34,22 @@ pub struct Args {
 pub fn run(args: Args, console: &Console) -> Result<Status> {
     let (reference, candidate) = (ModelFile::open(&args.float)?, ModelFile::open(&args.quantized)?);
     let data = args.random.map_or_else(|| args.reading.data(&args.data), |n| Data::random(n, 0));
-    if let Some(path) = &args.junit {
-        console.claim_output(path, data.paths().chain([&*args.float, &args.quantized]))?;
+    let mut taken: Vec<_> = data.paths().chain([&*args.float, &args.quantized]).collect();
+    for path in args.junit.iter().chain(&args.report) {
+        console.claim_output(path, taken.iter().copied())?;
+        taken.push(path);
     }
-    let found = check(&reference, &candidate, &data, &args.options, console)?;
+    let layers = args.options.layers || args.report.is_some();
+    let options = CheckOptions { layers, ..args.options.clone() };
+    let mut found = check(&reference, &candidate, &data, &options, console)?;
+    if let Some(path) = &args.report {
+        let mut report = Report::new(&reference, &candidate)?;
+        report.check = Some(found.clone());
+        write_atomically(path, |file| file.write_all(report.to_html().as_bytes()))?;
+    }
+    if !args.options.layers {
+        found.layers.clear();
+    }
     if let Some(path) = &args.junit {
         write_atomically(path, |file| file.write_all(found.to_junit().as_bytes()))?;
     }

@@ -83,7 +83,12 @@ impl Console {
     pub fn result(&self, result: &(impl Serialize + Display)) -> Result<()> {
         if self.args.json {
             let json = serde_json::to_string(result).map_err(io::Error::from)?;
-            self.print(format_args!("{json}\n"))
+            // JSON escapes only the first 32 of the characters that steer a terminal.
+            let escaped = |c: char| match c.is_control() {
+                true => format!("\\u{:04x}", u32::from(c)),
+                false => c.into(),
+            };
+            self.print(json.chars().map(escaped).collect::<String>() + "\n")
         } else if self.args.quiet {
             Ok(())
         } else {

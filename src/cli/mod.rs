@@ -4,6 +4,7 @@ mod calibrate;
 mod check;
 mod console;
 mod data;
+mod inspect;
 mod quantize;
 mod run;
 
@@ -46,6 +47,8 @@ enum Command {
     Run(run::Args),
     /// Save calibration statistics, to quantize with later
     Calibrate(calibrate::Args),
+    /// Show what is in a file, and where it can run
+    Inspect(inspect::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -87,6 +90,7 @@ fn dispatch(matches: &ArgMatches, console: &Console) -> Result<Status> {
         Command::Check(args) => check::run(args, console),
         Command::Run(args) => run::run(args, console),
         Command::Calibrate(args) => calibrate::run(args, console),
+        Command::Inspect(args) => inspect::run(args, console),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut parser(), "quantize", &mut script);
