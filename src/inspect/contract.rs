@@ -5,19 +5,18 @@
 use std::collections::HashMap;
 
 use super::Breach;
-use crate::ir::{Details, Graph, Model, Node, Value, ValueId};
+use crate::ir::{Graph, Model, Node, Value, ValueId};
 use crate::numeric::Affine;
-use crate::ops::{self, Compute, Descriptor, Granularity, LayerForm, LayerKind, Scales, Site};
+use crate::ops::{self, Compute, Descriptor, Scales, Site};
 use crate::schema::{BuiltinOperator as Op, TensorType as T, VarHandleOptions};
 use crate::target::Backends as B;
 
 /// Where the reference resolver stops short of the versions that LiteRT's other kernels have.
-const REFERENCE_VERSIONS: [(Op, i32); 8] = [
+const REFERENCE_VERSIONS: [(Op, i32); 7] = [
     (Op::ABS, 3),
     (Op::ARG_MAX, 2),
     (Op::ARG_MIN, 2),
     (Op::DEPTH_TO_SPACE, 1),
-    (Op::DEPTHWISE_CONV_2D, 6),
     (Op::STRIDED_SLICE, 4),
     (Op::TILE, 2),
     (Op::UNIDIRECTIONAL_SEQUENCE_LSTM, 3),
@@ -113,18 +112,16 @@ impl Found {
         let Site { graph, node, .. } = *site;
         let inputs = node.inputs.iter().enumerate().filter(|(at, _)| descriptor.data.contains(*at));
         let data: Vec<_> = inputs.filter_map(|(_, id)| Some(&graph[(*id)?])).collect();
-        let form = layer_form(site, descriptor);
-        let compute = match (form, data.first().filter(|value| value.is_quantized())) {
-            (Some(form), _) => form.compute,
-            (_, Some(value)) if value.dtype == T::INT8 => Compute::Int8,
-            (_, Some(value)) if value.dtype == T::INT16 => Compute::Int16,
+        let compute = match data.first().filter(|value| value.is_quantized()).map(|v| v.dtype) {
+            Some(T::INT8) => Compute::Int8,
+            Some(T::INT16) => Compute::Int16,
             _ => Compute::Float,
         };
-        self.kernels(site, descriptor, compute, form, &data);
+        self.kernels(site, descriptor, compute, &data);
         self.extend((descriptor.breaches)(site));
         if compute.is_integer() {
             self.extend((descriptor.refusals)(site, compute));
-            // A layer's weights have rules of their own, and a cast reads raw codes.
+            // A layer's weights have rules of their own, and DEQUANTIZE takes any parameters.
             if descriptor.layer.is_none() && node.code != Op::DEQUANTIZE {
                 self.parameters(site, descriptor, compute, &data);
             }
@@ -135,30 +132,22 @@ impl Found {
     }
 
     /// Who lacks a kernel for the node's types.
-    fn kernels(
-        &mut self,
-        site: &Site,
-        descriptor: &Descriptor,
-        compute: Compute,
-        form: Option<LayerForm>,
-        data: &[&Value],
-    ) {
-        let (runs, what) = match (descriptor.layer.zip(form), compute) {
-            (Some((layer, form)), _) => ((layer.runs)(site, form), describe(form)),
-            // Control flow moves bytes, whatever they stand for.
-            _ if !site.node.callees().is_empty() || descriptor.impure => {
-                (descriptor.float, "this operator".to_owned())
-            }
-            (_, Compute::Int8) => (descriptor.int8, "int8".to_owned()),
-            (_, Compute::Int16) => (descriptor.int16, "int16".to_owned()),
-            _ => (descriptor.float, "this operator".to_owned()),
+    fn kernels(&mut self, site: &Site, descriptor: &Descriptor, compute: Compute, data: &[&Value]) {
+        // Control flow and variables move bytes, whatever they stand for.
+        let is_control = !site.node.callees().is_empty() || descriptor.impure;
+        let (runs, what) = match compute {
+            Compute::Int8 if !is_control => (descriptor.int8, "its int8 form"),
+            Compute::Int16 if !is_control => (descriptor.int16, "its int16 form"),
+            _ => (descriptor.float, "this operator"),
         };
         self.add(true, B::CPU - runs, format_args!("there is no correct kernel for {what}"));
         let is_legacy = data.iter().any(|value| value.is_quantized() && value.dtype == T::UINT8);
-        let only_moves = descriptor.scales == Scales::Selected
+        // Layers judge their own types.
+        let is_exempt = descriptor.layer.is_some()
+            || descriptor.scales == Scales::Selected
             || matches!(site.node.code, Op::QUANTIZE | Op::DEQUANTIZE);
-        self.add(is_legacy && !only_moves, B::MICRO & runs, "there is no correct kernel for uint8");
-        self.add(!is_legacy, B::ETHOS_U - runs, "the NPU leaves this form to the CPU");
+        self.add(is_legacy && !is_exempt, B::MICRO & runs, "there is no kernel for uint8");
+        self.add(!is_legacy, B::ETHOS_U - runs, "the NPU leaves it to the CPU");
     }
 
     /// What the scales and zero points of an integer operator must satisfy.
@@ -207,39 +196,6 @@ impl Found {
             }
         }
     }
-}
-
-/// The form of a layer whose weights are signed integers of 8 bits or fewer.
-fn layer_form(site: &Site, descriptor: &Descriptor) -> Option<LayerForm> {
-    let layer = descriptor.layer?;
-    let weights = site.optional_input(layer.weights).filter(|weights| weights.is_quantized())?;
-    let is_signed = matches!(weights.dtype, T::INT8 | T::INT4 | T::INT2);
-    let activations = match layer.kind {
-        LayerKind::Table => site.output(0).ok()?,
-        _ => site.optional_input(layer.input)?,
-    };
-    let compute = match activations.dtype {
-        T::FLOAT32 => Compute::Dynamic,
-        T::INT8 => Compute::Int8,
-        T::INT16 => Compute::Int16,
-        _ => return None,
-    };
-    let quantization = weights.quantization.as_ref().filter(|_| is_signed)?;
-    let granularity = match quantization.details {
-        Details::Blockwise { block_size, .. } => Granularity::Block(block_size),
-        _ if quantization.scales.len() > 1 => Granularity::Channel,
-        _ => Granularity::Tensor,
-    };
-    Some(LayerForm { compute, bits: weights.dtype.bits()? as u32, granularity })
-}
-
-fn describe(LayerForm { compute, bits, granularity }: LayerForm) -> String {
-    let scales = match granularity {
-        Granularity::Tensor => "per tensor".to_owned(),
-        Granularity::Channel => "per channel".to_owned(),
-        Granularity::Block(size) => format!("in blocks of {size}"),
-    };
-    format!("int{bits} weights {scales} with {} activations", super::type_name(compute.dtype()))
 }
 
 /// Whether both sides of a call give the same meaning to the bytes that cross it.
