@@ -23,6 +23,7 @@ mod target;
 
 mod feed;
 mod interpreter;
+mod recipe;
 mod source;
 mod tflite;
 
@@ -47,6 +48,7 @@ pub use numeric::{Affine, Range};
 pub use output::{check_output_path, write_atomically};
 pub use progress::Progress;
 pub use report::{FloatOperator, Report, TensorHistogram};
+pub use recipe::Recipe;
 pub use run::{RunOptions, RunOutput, RunSummary, run, run_to_npz};
 pub use schema::TensorType;
 pub use size::ByteSize;

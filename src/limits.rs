@@ -6,8 +6,12 @@ pub const RANK: usize = 16;
 pub const CONSTANT_ELEMENTS: usize = 1 << 34;
 /// Bytes of one tensor that the interpreter computes.
 pub const TENSOR_BYTES: usize = 4 << 30;
+/// Points of one Fourier transform, along one axis.
+pub const FOURIER_LENGTH: usize = 1 << 24;
 /// Tensors in a model, and operators in a model.
 pub const GRAPH_SIZE: usize = 2_000_000;
+/// Sections of one `.litertlm` bundle.
+pub const SECTIONS: usize = 4096;
 /// Subgraphs calling subgraphs.
 pub const NESTING: usize = 64;
 /// Subgraph calls, and so loop iterations, for one sample.

@@ -7,7 +7,7 @@ use smallvec::smallvec;
 use super::{Observer, Program, Worker};
 use crate::error::{Result, ensure, invalid};
 use crate::ir::{Graph, GraphId, Node};
-use crate::ops::{Inputs, Outputs};
+use crate::ops::{Inputs, Outputs, stablehlo_scatter};
 use crate::schema::{BuiltinOperator as Op, TensorType, VarHandleOptions};
 use crate::tensor::{Pool, Tensor};
 
@@ -29,6 +29,7 @@ pub fn handles(node: &Node) -> bool {
             | Op::ASSIGN_VARIABLE
             | Op::STABLEHLO_COMPOSITE
             | Op::STABLEHLO_CASE
+            | Op::STABLEHLO_SCATTER
             | Op::STABLEHLO_REDUCE_WINDOW
     )
 }
@@ -81,6 +82,9 @@ impl Program {
             }
             (Op::STABLEHLO_REDUCE_WINDOW, &[body]) => {
                 self.reduce_window(worker, node, body, inputs)?
+            }
+            (Op::STABLEHLO_SCATTER, &[body]) => {
+                vec![stablehlo_scatter(node, &self.model[body], inputs, &mut worker.pool)?]
             }
             (Op::CALL_ONCE, &[init]) => match worker.resources.initialized.insert(init) {
                 true => self.call(worker, init, Vec::new(), observer)?,

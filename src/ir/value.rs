@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::ValueId;
-use crate::error::{Context, Result, invalid, unsupported};
+use crate::error::{Context, Result, invalid};
 use crate::numeric::Affine;
 use crate::schema::{SparsityParameters, TensorType, VariantSubType};
 use crate::tensor::{Shape, Tensor, element_count};
@@ -153,7 +153,7 @@ impl Value {
         let place = || format!("tensor `{}`", self.name);
         let data = self.data.as_ref().ok_or_else(|| invalid!("it is not a constant")).at(place)?;
         match self.sparsity() {
-            Some(_) => Err(unsupported!("it is sparse")),
+            Some(sparsity) => Tensor::densified(self.dtype, &self.shape, sparsity, data),
             None => Tensor::shared(self.dtype, &self.shape, data),
         }
         .at(place)

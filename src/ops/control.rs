@@ -7,7 +7,7 @@ use crate::error::unsupported;
 use crate::schema::BuiltinOperator as Op;
 use crate::target::Backends;
 
-const fn control(code: Op) -> Descriptor {
+pub(super) const fn control(code: Op) -> Descriptor {
     Descriptor::new(code, |_| Err(unsupported!("only the interpreter can run control flow")))
         .float(Backends::CPU)
 }

@@ -104,6 +104,12 @@ impl Breach {
     pub fn new(hurts: Backends, reason: impl Into<String>) -> Self {
         Self { hurts, reason: reason.into() }
     }
+
+    /// The rules whose flag says that they are broken.
+    pub fn among<const N: usize>(rules: [(bool, Backends, &str); N]) -> Vec<Self> {
+        let broken = rules.into_iter().filter(|&(broken, ..)| broken);
+        broken.map(|(_, hurts, reason)| Self::new(hurts, reason)).collect()
+    }
 }
 
 macro_rules! setters {

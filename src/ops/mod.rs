@@ -7,6 +7,7 @@ mod arithmetic;
 mod cast;
 mod control;
 mod descriptor;
+mod detection;
 mod elementwise;
 mod kernel;
 mod layer;
@@ -16,10 +17,14 @@ mod movement;
 mod normalization;
 mod pool;
 mod quantize;
+mod random;
+mod recurrent;
 mod reduce;
 mod resize;
 mod scan;
+mod search;
 mod site;
+mod spectral;
 mod unary;
 
 use std::collections::HashMap;
@@ -29,6 +34,7 @@ pub use descriptor::{Breach, Descriptor, Operands, Scales, Version, v};
 pub use kernel::{Inputs, Kernel, Operand, Outputs, kernel, single};
 pub use layer::{Compute, Form, Granularity, Layer, LayerForm, LayerKind, WeightType};
 pub use layers::replace_transpose_conv_bias;
+pub use movement::stablehlo::stablehlo_scatter;
 pub use site::{Site, activation_bounds, activation_codes};
 
 use crate::ir::Node;
@@ -55,7 +61,16 @@ const FAMILIES: &[&[Descriptor]] = &[
     movement::pad::OPERATORS,
     movement::rearrange::OPERATORS,
     movement::reshape::OPERATORS,
+    movement::scatter::OPERATORS,
     movement::slice::OPERATORS,
+    movement::stablehlo::OPERATORS,
+    recurrent::lstm::OPERATORS,
+    recurrent::rnn::OPERATORS,
+    recurrent::svdf::OPERATORS,
+    detection::OPERATORS,
+    random::OPERATORS,
+    search::OPERATORS,
+    spectral::OPERATORS,
 ];
 
 pub fn descriptors() -> impl Iterator<Item = &'static Descriptor> {

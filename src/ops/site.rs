@@ -57,7 +57,7 @@ impl<'a> Site<'a> {
     }
 }
 
-fn sound_affine(value: &Value) -> Result<Affine> {
+pub(super) fn sound_affine(value: &Value) -> Result<Affine> {
     let affine = value
         .affine()
         .ok_or_else(|| invalid!("`{}` needs one scale and zero point", value.name))?;

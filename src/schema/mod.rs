@@ -6,11 +6,13 @@
 
 #[macro_use]
 mod declare;
+mod flex;
 mod read;
 mod write;
 
 use bytes::Bytes;
 
+pub use flex::NumberMap;
 pub use read::{Element, Field, Fields, Reader, decode};
 pub use write::encode;
 

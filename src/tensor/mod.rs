@@ -6,6 +6,7 @@
 
 mod element;
 mod pool;
+mod sparse;
 mod store;
 
 use std::borrow::Cow;

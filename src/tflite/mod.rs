@@ -1,9 +1,11 @@
 //! Between files and the IR. Only this module turns file indices into ids and back.
 
 mod attachments;
+mod bundle;
 mod export;
 mod import;
 mod metadata;
 
+pub use bundle::Bundle;
 pub use export::{Layout, export, export_as};
 pub use import::import;

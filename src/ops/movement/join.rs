@@ -54,7 +54,7 @@ fn concatenation(site: &Site) -> Result<Kernel> {
             inputs.0[*position] = Operand::Owned(part);
         }
         let along = axis(options.axis, inputs.get(0)?.shape().len())?;
-        let mut output = join(&inputs.all()?, along, whole, pool)?;
+        let mut output = concatenate(&inputs.all()?, along, pool)?;
         if bounds != Range::ALL && output.dtype() == TensorType::FLOAT32 {
             output.cast_mut::<f32>().iter_mut().for_each(|x| *x = bounds.clamp(*x));
         }
@@ -90,6 +90,15 @@ fn pack(site: &Site) -> Result<Kernel> {
         let view = |part: &Tensor| whole(part).repeated(along.min(part.shape().len()), 1);
         join(&inputs.all()?, along, view, pool)
     })
+}
+
+/// There is a first part, and it has the axis `along`.
+pub(in crate::ops) fn concatenate(
+    parts: &[&Tensor],
+    along: usize,
+    pool: &mut Pool,
+) -> Result<Tensor> {
+    join(parts, along, whole, pool)
 }
 
 /// Lays the views of `parts` end to end. There is a first part, and its view has the axis `along`.

@@ -9,7 +9,9 @@ pub mod join;
 pub mod pad;
 pub mod rearrange;
 pub mod reshape;
+pub mod scatter;
 pub mod slice;
+pub mod stablehlo;
 
 use super::{Breach, Descriptor, Kernel, Scales, Site, Version};
 use crate::error::{Result, ensure, invalid, unsupported};
@@ -90,7 +92,10 @@ pub(super) fn integer_tensor(
     pool: &mut Pool,
 ) -> Result<Tensor> {
     use TensorType as T;
-    ensure!(matches!(dtype, T::INT16 | T::INT32 | T::INT64), "{dtype} cannot hold indices");
+    ensure!(
+        matches!(dtype, T::INT8 | T::INT16 | T::INT32 | T::INT64),
+        "{dtype} is not a signed integer type"
+    );
     let (size, mut tensor) = (element_size(dtype)?, pool.zeros(dtype, shape)?);
     for (element, value) in tensor.bytes_mut().chunks_exact_mut(size).zip(values) {
         element.copy_from_slice(&value.to_le_bytes()[..size]);

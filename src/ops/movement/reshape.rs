@@ -16,6 +16,10 @@ pub const OPERATORS: &[Descriptor] = &[
     reshaping(Op::SQUEEZE, squeeze, v(1, 1, 6)),
     reshaping(Op::EXPAND_DIMS, expand_dims, v(1, 1, 10)),
     Descriptor::new(Op::BITCAST, bitcast),
+    // A sparse constant is already dense when a kernel gets it.
+    moving(Op::DENSIFY, |_| single(|inputs, pool| inputs.take(0, pool)))
+        .float(Backends::LITERT)
+        .int8(Backends::LITERT, v(1, 2, 2)),
 ];
 
 fn reshape(site: &Site) -> Result<Kernel> {
