@@ -167,6 +167,11 @@ impl Tensor {
         }
     }
 
+    /// Whether the elements are read-only, and so stay as they are while any clone lives.
+    pub(crate) fn is_shared(&self) -> bool {
+        matches!(self.storage, Storage::Shared(_))
+    }
+
     /// The same tensor, with clones that cost nothing.
     pub(crate) fn into_shared(self) -> Self {
         if self.is_empty() {

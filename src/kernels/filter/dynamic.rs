@@ -149,8 +149,10 @@ fn quantize_run(values: &[f32], asymmetric: bool, codes: &mut [u8]) -> (f32, u8)
     } else {
         (range.magnitude() / 127.0, 127.0 / range.magnitude(), 0.0)
     };
-    let code = |x: f32| (x.round().clamp(-128.0, 127.0) + LOW_BITS_ARE_UNITS).to_bits() as u8;
-    codes.iter_mut().zip(values).for_each(|(to, x)| *to = code(zero + x * inverse));
+    let code = |x: f32| (x.clamp(-128.0, 127.0) + LOW_BITS_ARE_UNITS).to_bits() as u8;
+    for (to, x) in codes.iter_mut().zip(values) {
+        *to = code(zero + (x * inverse).round());
+    }
     (scale, code(zero))
 }
 

@@ -6,111 +6,12 @@
 use fearless_simd::Level;
 use ndarray::{Array2, ArrayView2};
 
-use super::{Ends, Filter, Geometry, Sink, periodic};
+use super::{Ends, Filter, Geometry, Requantizer, Sink, periodic};
 use crate::error::Result;
 use crate::kernels::gemm::Bytes;
-use crate::kernels::simd::vectorized;
-use crate::numeric::Codes;
-use crate::numeric::fixed_point::Multiplier;
+use crate::kernels::lanes;
 use crate::schema::TensorType;
 use crate::tensor::Pool;
-
-/// How a sum is scaled and rounded.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Rule {
-    /// As [`Multiplier::apply`].
-    Twice,
-    /// As [`Multiplier::apply_wide`].
-    Wide,
-    /// In double precision, with ties away from zero.
-    Real,
-}
-
-/// Turns sums into output codes.
-pub struct Requantizer {
-    tables: Tables,
-    zero_point: i32,
-    codes: Codes,
-}
-
-/// The parameters of each channel, repeated by [`periodic`].
-enum Tables {
-    Twice { mantissas: Vec<i32>, exponents: Vec<i32> },
-    Wide(Vec<Multiplier>),
-    Real(Vec<f64>),
-}
-
-impl Requantizer {
-    /// `ratios` has one entry, or one for each of the `channels`.
-    pub fn new(rule: Rule, ratios: &[f64], channels: usize, zero_point: i32, codes: Codes) -> Self {
-        let multipliers = || Vec::from_iter(ratios.iter().map(|&ratio| Multiplier::new(ratio)));
-        let tables = match rule {
-            Rule::Twice => {
-                let multipliers = multipliers();
-                Tables::Twice {
-                    mantissas: periodic(multipliers.iter().map(|m| m.mantissa), channels),
-                    exponents: periodic(multipliers.iter().map(|m| m.exponent), channels),
-                }
-            }
-            Rule::Wide => Tables::Wide(periodic(multipliers().into_iter(), channels)),
-            Rule::Real => Tables::Real(periodic(ratios.iter().copied(), channels)),
-        };
-        Self { tables, zero_point, codes }
-    }
-
-    /// `sums` start at the first channel.
-    fn apply<S: Copy + Into<i64>, T>(&self, sums: &[S], out: &mut [T], narrow: impl Fn(i32) -> T) {
-        let zero_point = self.zero_point;
-        let steps = Codes { min: self.codes.min - zero_point, max: self.codes.max - zero_point };
-        let code = |step: i32| narrow(steps.clamp(step).wrapping_add(zero_point));
-        vectorized(
-            #[inline(always)]
-            || match &self.tables {
-                Tables::Twice { mantissas, exponents } => {
-                    let period = mantissas.len();
-                    for (out, sums) in out.chunks_mut(period).zip(sums.chunks(period)) {
-                        let table = mantissas.iter().zip(exponents);
-                        for ((out, &sum), (&m, &e)) in out.iter_mut().zip(sums).zip(table) {
-                            *out = code(round_twice(sum.into() as i32, m, e));
-                        }
-                    }
-                }
-                Tables::Wide(table) => {
-                    for (out, sums) in out.chunks_mut(table.len()).zip(sums.chunks(table.len())) {
-                        for ((out, &sum), multiplier) in out.iter_mut().zip(sums).zip(table) {
-                            *out = code(multiplier.apply_wide(sum.into()));
-                        }
-                    }
-                }
-                Tables::Real(table) => {
-                    for (out, sums) in out.chunks_mut(table.len()).zip(sums.chunks(table.len())) {
-                        for ((out, &sum), ratio) in out.iter_mut().zip(sums).zip(table) {
-                            *out = code(round_real(sum.into() as f64 * ratio));
-                        }
-                    }
-                }
-            },
-        );
-    }
-}
-
-/// [`Multiplier::apply`] without the cases that a mantissa from a finite ratio rules out.
-#[inline(always)]
-fn round_twice(sum: i32, mantissa: i32, exponent: i32) -> i32 {
-    let (left, right) = (exponent.max(0) as u32, exponent.wrapping_neg().max(0) as u32);
-    let product = i64::from(sum.wrapping_shl(left)).wrapping_mul(mantissa.into());
-    let high = (product.wrapping_add(1 << 30) >> 31) as i32;
-    let half = 1_u32.wrapping_shl(right) >> 1;
-    let size = high.unsigned_abs().wrapping_add(half).wrapping_shr(right) as i32;
-    if high < 0 { size.wrapping_neg() } else { size }
-}
-
-/// `x.round() as i32` within the range of any output, in a form that vectorizes.
-#[inline(always)]
-fn round_real(x: f64) -> i32 {
-    const LOW_BITS_ARE_UNITS: f64 = (3_u64 << 51) as f64;
-    (x.round().clamp(-1e9, 1e9) + LOW_BITS_ARE_UNITS).to_bits() as i32
-}
 
 pub struct IntegerFilter {
     /// One filter for each digit of the weights, the lowest first.
@@ -188,15 +89,8 @@ impl IntegerFilter {
             let zero = self.input_digit(images, place, plane.cast_mut());
             for (shift, filter) in (8 * place..).step_by(8).zip(&self.digits) {
                 let add = &mut |at: usize, part: &[i32]| {
-                    let pairs = sums[at..].iter_mut().zip(part);
-                    vectorized(
-                        #[inline(always)]
-                        || {
-                            pairs.for_each(|(sum, &x)| {
-                                *sum = sum.wrapping_add(i64::from(x) << shift)
-                            })
-                        },
-                    );
+                    let add = move |sum: i64, x: i32| sum.wrapping_add(i64::from(x) << shift);
+                    lanes::update_with(&mut sums[at..], part, add);
                 };
                 filter.run(geometry, plane.cast(), zero, Sink::Finish(add), pool)?;
             }
@@ -216,19 +110,13 @@ impl IntegerFilter {
     /// the zero point.
     fn input_digit(&self, images: &[u8], place: u32, plane: &mut [u8]) -> u8 {
         let (dtype, zero_point) = self.input;
-        vectorized(
-            #[inline(always)]
-            || {
-                if dtype == TensorType::INT16 {
-                    let digit = |code: i16| ((code as u16 ^ 0x8000) >> (8 * place)) as u8;
-                    let codes = bytemuck::cast_slice(images);
-                    plane.iter_mut().zip(codes).for_each(|(to, &code)| *to = digit(code));
-                    return digit(zero_point as i16);
-                }
-                let flip = if dtype == TensorType::INT8 { 0x80 } else { 0 };
-                plane.iter_mut().zip(images).for_each(|(to, code)| *to = code ^ flip);
-                zero_point as u8 ^ flip
-            },
-        )
+        if dtype == TensorType::INT16 {
+            let digit = move |code: i16| ((code as u16 ^ 0x8000) >> (8 * place)) as u8;
+            lanes::map(bytemuck::cast_slice(images), plane, digit);
+            return digit(zero_point as i16);
+        }
+        let flip = if dtype == TensorType::INT8 { 0x80 } else { 0 };
+        lanes::map(images, plane, move |code| code ^ flip);
+        zero_point as u8 ^ flip
     }
 }

@@ -8,6 +8,7 @@ mod conv;
 mod depthwise;
 mod dynamic;
 mod integer;
+mod requantize;
 #[cfg(test)]
 mod tests;
 mod transposed;
@@ -19,7 +20,8 @@ use ndarray::ArrayView2;
 
 pub use blockwise::BlockwiseFilter;
 pub use dynamic::{DynamicFilter, InputScales};
-pub use integer::{IntegerFilter, Requantizer, Rule};
+pub use integer::IntegerFilter;
+pub use requantize::{Requantizer, Rule};
 pub use unpacked::UnpackedFilter;
 pub use winograd::WinogradFilter;
 
@@ -53,7 +55,16 @@ impl Geometry {
 
     /// Whether a filter made for this geometry also serves `other`, of the same layer.
     pub fn shares_filters_with(&self, other: &Self) -> bool {
-        (self.inputs, self.slides[0]) == (other.inputs, other.slides[0])
+        let key =
+            |it: &Self| (it.inputs, it.outputs, it.slides[0], it.slides.map(|slide| slide.taps));
+        key(self) == key(other)
+    }
+
+    /// The rows of a dense layer that does the same with weights of the given depth, if one does.
+    pub fn dense_rows(&self, depth: usize) -> Option<usize> {
+        let is_pointwise = |slide: &Slide| *slide == Slide::pointwise(slide.input);
+        let is_dense = depth == self.inputs && self.slides.iter().all(is_pointwise);
+        (is_dense && !self.transposed).then(|| self.batch * self.pixels(true))
     }
 
     pub fn taps(&self) -> usize {

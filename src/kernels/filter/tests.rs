@@ -147,7 +147,9 @@ fn winograd_filters_match_plain_loops() {
 #[test]
 fn unpacked_filters_match_plain_loops() {
     let rng = &mut Rng::with_seed(3);
-    for (rows, inputs, outputs) in [(1, 70, 100), (3, 16, 5), (17, 33, 49), (300, 40, 70)] {
+    for (rows, inputs, outputs) in
+        [(1, 70, 100), (3, 16, 5), (7, 16, 5), (17, 33, 49), (300, 40, 70)]
+    {
         let (weights, values) =
             (vector(rng, outputs * inputs, unit), vector(rng, rows * inputs, unit));
         let real = Array2::from_shape_vec((inputs, outputs).f(), widen(&weights)).unwrap();

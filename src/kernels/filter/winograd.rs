@@ -13,7 +13,7 @@ use crate::error::{Result, invalid};
 use crate::kernels::gemm::{
     Float, MOST_LANES, Packed, Rows, Start, TILE_ROWS, Target, clamp, overlapping,
 };
-use crate::kernels::simd::{dispatch, vectorized};
+use crate::kernels::simd::dispatch;
 use crate::kernels::window::Slide;
 use crate::schema::TensorType;
 use crate::tensor::Pool;
@@ -22,20 +22,10 @@ const TILE: usize = 4;
 const PATCH: usize = TILE + 2;
 const POINTS: usize = PATCH * PATCH;
 
-/// What each tap along one axis adds to each point.
-const TAPS_AT_POINTS: [[f32; 3]; PATCH] = [
-    [1.0 / 4.0, 0.0, 0.0],
-    [-1.0 / 6.0, -1.0 / 6.0, -1.0 / 6.0],
-    [-1.0 / 6.0, 1.0 / 6.0, -1.0 / 6.0],
-    [1.0 / 24.0, 1.0 / 12.0, 1.0 / 6.0],
-    [1.0 / 24.0, -1.0 / 12.0, 1.0 / 6.0],
-    [0.0, 0.0, 1.0],
-];
-
 pub struct WinogradFilter {
     level: Level,
-    /// `[inputs, outputs]` for each point.
-    points: Vec<Packed<Float>>,
+    /// `[POINTS * inputs, outputs]`.
+    weights: Packed<Float>,
     ends: Ends<Float>,
 }
 
@@ -48,7 +38,7 @@ impl WinogradFilter {
     pub fn pays(geometry: &Geometry, depth: usize) -> bool {
         let Geometry { batch, slides: [deep, down, across], inputs, outputs, .. } = *geometry;
         let is_plain = |slide: Slide| (slide.taps, slide.stride, slide.dilation) == (3, 1, 1);
-        let least_pixels = if inputs * outputs <= 1 << 12 { 64 } else { 160 };
+        let least_pixels = if inputs.max(outputs) <= 64 { 64 } else { 160 };
         !geometry.transposed
             && deep == Slide::pointwise(1)
             && is_plain(down)
@@ -65,26 +55,14 @@ impl WinogradFilter {
         let filters = weights.t();
         let filters = filters.as_standard_layout();
         let filters = filters.as_slice().unwrap_or_default();
-        let mut matrix = vec![0.0; inputs * outputs];
-        let point = |point: usize| {
-            let (down, across) = (TAPS_AT_POINTS[point / PATCH], TAPS_AT_POINTS[point % PATCH]);
-            let factors: [f32; 9] = std::array::from_fn(|tap| down[tap / 3] * across[tap % 3]);
-            matrix.fill(0.0);
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (sums, filter) in matrix.chunks_mut(inputs).zip(filters.chunks(9 * inputs))
-                    {
-                        for (tap, factor) in filter.chunks(inputs).zip(factors) {
-                            sums.iter_mut().zip(tap).for_each(|(sum, x)| *sum += factor * x);
-                        }
-                    }
-                },
-            );
-            let matrix = ArrayView2::from_shape((inputs, outputs).f(), &matrix);
-            Packed::new(level, matrix.map_err(|error| invalid!("{error}"))?, &mut Pool::default())
-        };
-        Ok(Self { level, points: (0..POINTS).map(point).collect::<Result<_>>()?, ends })
+        let mut points = Pool::default().tensor(TensorType::FLOAT32, &[outputs, POINTS, inputs])?;
+        let filters = filters.chunks(9 * inputs);
+        for (filter, points) in filters.zip(points.cast_mut().chunks_mut(POINTS * inputs)) {
+            dispatch!(level, simd => evaluate_filter(simd, filter, points));
+        }
+        let points = ArrayView2::from_shape((POINTS * inputs, outputs).f(), points.cast());
+        let points = points.map_err(|error| invalid!("{error}"))?;
+        Ok(Self { level, weights: Packed::new(level, points, &mut Pool::default())?, ends })
     }
 
     pub fn run(
@@ -109,12 +87,12 @@ impl WinogradFilter {
                 let pixels = patch_pixels(geometry, images, corner, &zeros);
                 dispatch!(self.level, simd => evaluate_patch(simd, &pixels, patch));
             }
-            for (point, weights) in self.points.iter().enumerate() {
+            for point in 0..POINTS {
                 let (data, starts) = (&patches.cast()[point * inputs..], &starts[..corners.len()]);
                 let rows = Rows { data, starts, segments: &[0], steps: inputs };
                 let sums = &mut products.cast_mut()[point * outputs..];
-                let next = self.points[(point + 1) % POINTS].words();
-                weights.multiply_fetching(&rows, Target::new(sums, tile_len, Start::Zero), next);
+                let target = Target::new(sums, tile_len, Start::Zero);
+                self.weights.multiply_from(point * inputs, &rows, target);
             }
             for (&corner, tile) in corners.iter().zip(products.cast().chunks(tile_len)) {
                 dispatch!(self.level, simd => self.interpolate_tile(simd, geometry, tile, corner, out));
@@ -199,12 +177,51 @@ fn evaluate_patch<S: Simd>(simd: S, pixels: &[[&[f32]; PATCH]; PATCH], points: &
         for x in 0..PATCH {
             let [a, b, c, d, e, f] = &rows;
             let column = evaluate::<S>([a[x], b[x], c[x], d[x], e[x], f[x]]);
-            for (y, value) in column.into_iter().enumerate() {
-                let at = (y * PATCH + x) * inputs + channel;
-                value.store_slice(&mut points[at..at + lanes]);
-            }
+            store_column::<S>(column, &mut points[x * inputs + channel..], inputs);
         }
     }
+}
+
+/// From the nine taps of one output channel to its points.
+#[inline(always)]
+fn evaluate_filter<S: Simd>(simd: S, taps: &[f32], points: &mut [f32]) {
+    let (inputs, lanes, zero) = (taps.len() / 9, S::f32s::LEN, S::f32s::splat(simd, 0.0));
+    for channel in overlapping(inputs, lanes) {
+        let mut rows = [[zero; PATCH]; 3];
+        for (y, row) in rows.iter_mut().enumerate() {
+            let mut values = [zero; 3];
+            for (x, value) in values.iter_mut().enumerate() {
+                *value =
+                    S::f32s::from_slice(simd, &taps[(3 * y + x) * inputs + channel..][..lanes]);
+            }
+            *row = evaluate_taps::<S>(values);
+        }
+        for x in 0..PATCH {
+            let column = evaluate_taps::<S>([rows[0][x], rows[1][x], rows[2][x]]);
+            store_column::<S>(column, &mut points[x * inputs + channel..], inputs);
+        }
+    }
+}
+
+#[inline(always)]
+fn store_column<S: Simd>(column: [S::f32s; PATCH], points: &mut [f32], channels: usize) {
+    for (y, value) in column.into_iter().enumerate() {
+        value.store_slice(&mut points[y * PATCH * channels..][..S::f32s::LEN]);
+    }
+}
+
+/// From three taps along one axis to the points. They also bear the divisors of the interpolation.
+#[inline(always)]
+fn evaluate_taps<S: Simd>([a, b, c]: [S::f32s; 3]) -> [S::f32s; PATCH] {
+    let (even_1, even_2) = (a + c, c.mul_add(4.0, a));
+    [
+        a * 0.25,
+        (even_1 + b) / -6.0,
+        (even_1 - b) / -6.0,
+        b.mul_add(2.0, even_2) / 24.0,
+        b.mul_add(-2.0, even_2) / 24.0,
+        c,
+    ]
 }
 
 /// From six pixels along one axis to the points.

@@ -27,7 +27,7 @@ pub trait Arithmetic: 'static {
     /// Adds to each lane the dot product of a word of inputs and a word of weights.
     fn dot<S: Simd>(sums: Lanes<Self, S>, x: Lanes<Self, S>, w: Lanes<Self, S>) -> Lanes<Self, S>;
 
-    /// `sums + x * w`, with one number to a lane.
+    /// `sums + x * w`, with one centered input and one weight to a lane.
     fn mul_add<S: Simd>(
         sums: Lanes<Self, S>,
         x: Lanes<Self, S>,
@@ -108,7 +108,9 @@ impl Arithmetic for Bytes {
 
     #[inline(always)]
     fn mul_add<S: Simd>(sums: S::i32s, x: S::i32s, w: S::i32s) -> S::i32s {
-        sums + x * w
+        // Both fit 16 bits, whose product is the cheaper one. The high halves must add nothing.
+        let (x, w): (S::i16s, S::i16s) = (x.bitcast(), (w & 0xffff).bitcast());
+        sums + x.pairwise_dot_product(w)
     }
 }
 

@@ -18,7 +18,8 @@ use fearless_simd::prelude::*;
 use ndarray::{ArrayView2, s};
 
 pub use arithmetic::{Arithmetic, Bytes, Float, Lanes, clamp, load, store};
-pub use pack::{overlapping, transpose};
+pub use pack::{overlapping, pack_vector, transpose};
+pub use tile::has_many_registers;
 
 use crate::error::Result;
 use crate::kernels::simd::dispatch;
@@ -88,9 +89,6 @@ pub struct Packed<A> {
 impl<A: Arithmetic> Packed<A> {
     /// Packs `[depth, columns]` weights. It is fastest if either axis is contiguous.
     pub fn new(level: Level, weights: ArrayView2<A::Weight>, pool: &mut Pool) -> Result<Self> {
-        fn many_registers<S: Simd>(_: S) -> bool {
-            tile::has_many_registers::<S>()
-        }
         let (lanes, (depth, columns)) = (lanes(level), weights.dim());
         let (steps, vectors) =
             (depth.div_ceil(A::STEP), Vec::from_iter(overlapping(columns, lanes)));
@@ -99,13 +97,13 @@ impl<A: Arithmetic> Packed<A> {
         let allocate = if has_gaps { Pool::zeros } else { Pool::tensor };
         let mut words = allocate(pool, A::Sum::TYPE, &shape)?;
         let panel_vectors =
-            if dispatch!(level, simd => many_registers(simd)) { MOST_VECTORS } else { 2 };
+            if dispatch!(level, simd => has_many_registers(simd)) { MOST_VECTORS } else { 2 };
         for panel in panels(vectors.len(), panel_vectors).filter(|_| steps > 0) {
             let words = &mut words.cast_mut()[panel.start * steps * lanes..];
             for (index, &first) in vectors[panel.clone()].iter().enumerate() {
                 let weights = weights.slice(s![.., first..columns.min(first + lanes)]);
                 let (words, stride) = (&mut words[index * lanes..], panel.len() * lanes);
-                dispatch!(level, simd => pack::pack_vector::<A, _>(simd, weights, words, stride));
+                dispatch!(level, simd => pack_vector::<A, _>(simd, weights, words, stride));
             }
         }
         Ok(Self { level, words, columns, steps, vectors, panel_vectors, arithmetic: PhantomData })

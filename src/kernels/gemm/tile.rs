@@ -9,7 +9,7 @@ use super::{MOST_VECTORS, Rows, Start, Target};
 
 /// Whether the instruction set has 32 vector registers, and not 16.
 #[inline(always)]
-pub fn has_many_registers<S: Simd>() -> bool {
+pub fn has_many_registers<S: Simd>(_: S) -> bool {
     S::f32s::LEN == 16 || cfg!(target_arch = "aarch64")
 }
 
@@ -49,12 +49,12 @@ pub unsafe fn multiply<A: Arithmetic, S: Simd>(
     }
     match vectors {
         1 => tiles!(8 x 1),
-        2 if has_many_registers::<S>() => tiles!(8 x 2),
+        2 if has_many_registers(simd) => tiles!(8 x 2),
         // Without a dot product instruction, bytes need registers to be widened in.
         2 if A::STEP > 1 => tiles!(4 x 2),
         2 => tiles!(6 x 2),
-        3 if has_many_registers::<S>() => tiles!(6 x 3),
-        MOST_VECTORS if has_many_registers::<S>() => tiles!(6 x 4),
+        3 if has_many_registers(simd) => tiles!(6 x 3),
+        MOST_VECTORS if has_many_registers(simd) => tiles!(6 x 4),
         _ => unreachable!("panels are cut to fit the registers"),
     }
 }

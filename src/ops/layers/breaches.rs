@@ -20,7 +20,7 @@ pub fn breaches(site: &Site) -> Vec<Breach> {
             audit.blocks(quantization);
             audit.lowest_code(quantization);
         } else {
-            audit.narrow_bias();
+            audit.bias_type();
             audit.scales();
             audit.npu_accumulator();
         }
@@ -144,8 +144,12 @@ impl<'a> Audit<'a> {
         }
     }
 
-    fn narrow_bias(&mut self) {
-        let is_narrow = bias(self.site, &self.layer).is_some_and(|bias| bias.dtype == Type::INT32);
+    fn bias_type(&mut self) {
+        let dtype = bias(self.site, &self.layer).map(|bias| bias.dtype);
+        if self.weights.dtype == Type::INT16 {
+            let reason = "its int16 weights need an int32 bias";
+            return self.flag(dtype == Some(Type::INT64), Backends::LITERT, reason);
+        }
         let hurts = match (self.layer.kind, declared_bias_type(self.site) == Type::INT32) {
             (LayerKind::Dense, false) => Backends::REFERENCE,
             (LayerKind::Conv, false) => Backends::LITERT,
@@ -154,7 +158,7 @@ impl<'a> Audit<'a> {
             _ => Backends::NONE,
         };
         let reason = "its int16 activations need an int64 bias";
-        self.flag(is_narrow && self.activations == Type::INT16, hurts, reason);
+        self.flag(dtype == Some(Type::INT32) && self.activations == Type::INT16, hurts, reason);
     }
 
     fn scales(&mut self) {

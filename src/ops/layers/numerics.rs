@@ -121,8 +121,12 @@ impl Numerics {
             Form::Float(real) => {
                 let ends = Ends { bias: real_bias()?, bounds: [self.bounds.min, self.bounds.max] };
                 let tensor = real.as_ref().unwrap_or(weights.tensor);
-                let is_plain = tensor.dtype() == Type::FLOAT32 && weights.by_output;
-                if self.is_dense && is_plain && tensor.len() >= UnpackedFilter::LEAST_WEIGHTS {
+                let is_plain = tensor.dtype() == Type::FLOAT32
+                    && weights.by_output
+                    && tensor.len() == weights.depth * outputs;
+                let rows = geometry.dense_rows(weights.depth);
+                let suits = self.is_dense || rows.is_some_and(|n| n <= UnpackedFilter::FEW_ROWS);
+                if is_plain && suits && tensor.len() >= UnpackedFilter::LEAST_WEIGHTS {
                     return Ok(Prepared::Unpacked(UnpackedFilter {
                         level,
                         weights: tensor.clone(),
@@ -304,7 +308,9 @@ impl Integer {
 
         let bias_type = bias(site, layer).map_or(declared_bias_type(site), |bias| bias.dtype);
         let is_dense = layer.kind == LayerKind::Dense;
-        let rule = if is_dense && site.rounding == Rounding::Reference {
+        let rule = if site.input(layer.weights)?.dtype == Type::INT16 {
+            Rule::Wide
+        } else if is_dense && site.rounding == Rounding::Reference {
             Rule::Real
         } else if dtype == Type::INT16 && bias_type != Type::INT32 {
             Rule::Wide

@@ -1,10 +1,13 @@
 //! The kernel of any layer that applies one matrix of weights.
 
+use std::sync::OnceLock;
+
 use super::numerics::{Matrix, Numerics, Prepared};
 use crate::error::{Result, ensure, invalid};
+use crate::ir::Value;
 use crate::kernels::filter::Geometry;
 use crate::ops::{Inputs, Layer, Site};
-use crate::tensor::{Pool, Shape, Tensor};
+use crate::tensor::{Pool, Shape, Tensor, element_count};
 
 /// What a layer's options make of the shapes of its operands.
 pub struct Problem {
@@ -28,8 +31,18 @@ pub struct Product {
     layer: Layer,
     numerics: Numerics,
     pose: Pose,
-    /// Constant weights, and the geometry that the file's shapes give.
-    constant: Option<(Geometry, Prepared)>,
+    /// The geometry that the file's shapes give. Weights are packed for it wherever it serves, so
+    /// that results do not depend on which sample comes first.
+    declared: Option<Geometry>,
+    kept: OnceLock<Result<Kept>>,
+}
+
+/// Weights that are packed once.
+struct Kept {
+    prepared: Prepared,
+    /// Where the weights and bias are not constants, the read-only tensors that they came in. A
+    /// DEQUANTIZE of a constant gives the same one on each call.
+    sources: Option<Vec<Tensor>>,
 }
 
 impl Product {
@@ -38,21 +51,20 @@ impl Product {
         layer: Layer,
         pose: impl Fn(&Shapes) -> Result<Problem> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let numerics = Numerics::of(site, &layer)?;
-        let mut product = Self { layer, numerics, pose: Box::new(pose), constant: None };
+        let (numerics, pose) = (Numerics::of(site, &layer)?, Box::new(pose));
+        let mut product = Self { layer, numerics, pose, declared: None, kept: OnceLock::new() };
+        let (input, weights) = (site.input(layer.input)?, site.input(layer.weights)?);
+        let wanted = if layer.input == 0 { None } else { site.constant(0)? };
+        // Shapes that fail here may only be placeholders for those that arrive.
+        let Ok(problem) = product.pose(&input.shape, &weights.shape, wanted.as_ref()) else {
+            return Ok(product);
+        };
+        product.declared = Some(problem.geometry);
         let bias = super::numerics::bias(site, &layer);
-        if let Some(weights) = site.constant(layer.weights)?
-            && bias.is_none_or(|bias| bias.is_constant())
-        {
-            // Shapes that fail here may only be placeholders for those that arrive.
-            let wanted = if layer.input == 0 { None } else { site.constant(0)? };
-            if let Ok(problem) =
-                product.pose(&site.input(layer.input)?.shape, &weights, wanted.as_ref())
-            {
-                let bias = bias.map(|bias| bias.tensor()).transpose()?;
-                let prepared = product.prepare(&problem, &weights, bias.as_ref())?;
-                product.constant = Some((problem.geometry, prepared));
-            }
+        if weights.is_constant() && bias.is_none_or(Value::is_constant) {
+            let bias = bias.map(Value::tensor).transpose()?;
+            let prepared = product.prepare(&problem, &weights.tensor()?, bias.as_ref())?;
+            product.kept = Ok(Kept { prepared, sources: None }).into();
         }
         Ok(product)
     }
@@ -70,18 +82,16 @@ impl Product {
         pool: &mut Pool,
     ) -> Result<Tensor> {
         let wanted = inputs.optional(0).filter(|_| self.layer.input != 0);
-        let problem = self.pose(input.shape(), weights, wanted)?;
+        let problem = self.pose(input.shape(), weights.shape(), wanted)?;
         let mut output = pool.tensor(self.numerics.output, &problem.output)?;
         if output.is_empty() {
             return Ok(output);
         }
+        let bias = self.layer.bias.and_then(|position| inputs.optional(position));
         let fresh;
-        let prepared = match &self.constant {
-            Some((geometry, prepared)) if geometry.shares_filters_with(&problem.geometry) => {
-                prepared
-            }
-            _ => {
-                let bias = self.layer.bias.and_then(|position| inputs.optional(position));
+        let prepared = match self.kept(&problem, weights, bias)? {
+            Some(prepared) => prepared,
+            None => {
                 fresh = self.prepare(&problem, weights, bias)?;
                 &fresh
             }
@@ -90,10 +100,37 @@ impl Product {
         Ok(output)
     }
 
-    fn pose(&self, input: &[usize], weights: &Tensor, wanted: Option<&Tensor>) -> Result<Problem> {
-        ensure!(!weights.is_empty(), "its weights have the empty shape {:?}", weights.shape());
-        ensure!(crate::tensor::element_count(input) < usize::MAX, "its input is too large");
-        (self.pose)(&Shapes { input, weights: weights.shape(), wanted })
+    fn pose(&self, input: &[usize], weights: &[usize], wanted: Option<&Tensor>) -> Result<Problem> {
+        ensure!(!weights.contains(&0), "its weights have the empty shape {weights:?}");
+        ensure!(element_count(input).max(element_count(weights)) < usize::MAX, "it is too large");
+        (self.pose)(&Shapes { input, weights, wanted })
+    }
+
+    fn declared_for(&self, problem: &Problem) -> Option<Geometry> {
+        self.declared.filter(|declared| declared.shares_filters_with(&problem.geometry))
+    }
+
+    fn kept(
+        &self,
+        problem: &Problem,
+        weights: &Tensor,
+        bias: Option<&Tensor>,
+    ) -> Result<Option<&Prepared>> {
+        let operands = || std::iter::once(weights).chain(bias);
+        let may_last = self.kept.get().is_some() || operands().all(Tensor::is_shared);
+        if !may_last || self.declared_for(problem).is_none() {
+            return Ok(None);
+        }
+        let keep = || {
+            let prepared = self.prepare(problem, weights, bias)?;
+            Ok(Kept { prepared, sources: Some(operands().cloned().collect()) })
+        };
+        let Kept { prepared, sources } =
+            self.kept.get_or_init(keep).as_ref().map_err(Clone::clone)?;
+        let is_same = |(a, b): (&Tensor, &Tensor)| {
+            std::ptr::eq(a.bytes(), b.bytes()) && a.shape() == b.shape()
+        };
+        Ok(sources.iter().flatten().zip(operands()).all(is_same).then_some(prepared))
     }
 
     fn prepare(
@@ -102,7 +139,8 @@ impl Product {
         tensor: &Tensor,
         bias: Option<&Tensor>,
     ) -> Result<Prepared> {
-        let Problem { geometry: geometry @ Geometry { outputs, .. }, by_output, .. } = *problem;
+        let geometry = self.declared_for(problem).unwrap_or(problem.geometry);
+        let (outputs, by_output) = (geometry.outputs, problem.by_output);
         let matrix = Matrix { tensor, first: 0, depth: tensor.len() / outputs, outputs, by_output };
         self.numerics.prepare(&geometry, matrix, bias)
     }
