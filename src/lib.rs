@@ -47,8 +47,8 @@ pub use inspect::{Border, Breach, Inspection, LayerCost, OperatorCount, Signatur
 pub use numeric::{Affine, Range};
 pub use output::{check_output_path, write_atomically};
 pub use progress::Progress;
-pub use report::{FloatOperator, Report, TensorHistogram};
 pub use recipe::Recipe;
+pub use report::{FloatOperator, Report, TensorHistogram};
 pub use run::{RunOptions, RunOutput, RunSummary, run, run_to_npz};
 pub use schema::TensorType;
 pub use size::ByteSize;

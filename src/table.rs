@@ -48,14 +48,26 @@ impl Display for Table {
     }
 }
 
-/// A tensor's name, cut to fit a column. Converters join the names of fused operators with `;`,
-/// and what tells layers apart is at the end of the first.
+/// The part of a tensor's name that tells a reader which layer it is.
+///
+/// Converters join the names of fused operators with `;`, of which the first says enough. PyTorch's
+/// writes each module on the path as `package.Class_attribute`.
+pub fn concise(name: &str) -> String {
+    let attribute = |step| {
+        let (_, class) = str::rsplit_once(step, '.')?;
+        let attribute = class.split_once('_').map_or(class, |(_, attribute)| attribute);
+        class.starts_with(char::is_uppercase).then_some(attribute)
+    };
+    let first = name.split(';').find(|part| !part.is_empty()).unwrap_or(name);
+    first.split('/').map(|step| attribute(step).unwrap_or(step)).collect::<Vec<_>>().join("/")
+}
+
+/// A [`concise`] name, cut to fit a column. Names differ at their ends.
 pub fn shortened(name: &str) -> String {
-    let is_long = |name: &str| name.chars().count() > LONGEST_NAME;
-    let first = name.split(';').find(|part| !part.is_empty() && is_long(name)).unwrap_or(name);
-    match first.char_indices().nth_back(LONGEST_NAME - 4) {
-        Some((start, _)) if is_long(first) => format!("...{}", &first[start..]),
-        _ => first.to_owned(),
+    let name = concise(name);
+    match name.char_indices().nth_back(LONGEST_NAME - 4) {
+        Some((start, _)) if name.chars().count() > LONGEST_NAME => format!("...{}", &name[start..]),
+        _ => name,
     }
 }
 
@@ -68,5 +80,13 @@ mod tests {
         let mut table = Table::new(["Name", "Unused", ">Size"]);
         table.row(["a\x1b".into(), String::new(), "7".into()]);
         assert_eq!(table.to_string(), "Name     Size\na\\u{1b}     7\n");
+    }
+
+    #[test]
+    fn names_lose_what_does_not_tell_layers_apart() {
+        let torch = "timm.Net/torch.nn.Sequential_blocks/torch.nn.Conv2d_conv_dw;other;";
+        assert_eq!(concise(torch), "Net/blocks/conv_dw");
+        assert_eq!(concise("encoder.0/tfl.add_1"), "encoder.0/tfl.add_1");
+        assert_eq!(shortened(&"é".repeat(60)).chars().count(), LONGEST_NAME);
     }
 }

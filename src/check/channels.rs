@@ -1,7 +1,7 @@
 //! Scores an output's channels apart, as large ones can hide the loss of small ones.
 
 use super::metrics::Deviation;
-use super::report::{ChannelScore, Channels, SmallChannels};
+use super::scores::{ChannelScore, Channels, SmallChannels};
 
 const WORST_LISTED: usize = 5;
 /// Channels this many times smaller than all the others are taken to be in another unit.

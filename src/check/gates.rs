@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::report::{Check, Gate, OutputKind, OutputScore};
+use super::scores::{Check, Gate, OutputKind, OutputScore};
 use crate::error::{Result, ensure};
 use crate::size::ByteSize;
 

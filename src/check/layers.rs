@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::metrics::Deviation;
-use super::report::LayerScore;
+use super::scores::LayerScore;
 use crate::data::Slot;
 use crate::error::Result;
 use crate::interpreter::Observer;

@@ -8,12 +8,13 @@ mod layers;
 pub(crate) mod metrics;
 mod outputs;
 mod pair;
-mod report;
+mod scores;
+mod text;
 
 use serde::{Deserialize, Serialize};
 
 pub use gates::Gates;
-pub use report::{
+pub use scores::{
     Accuracy, ChannelScore, Channels, Check, Gate, LayerScore, OutputKind, OutputScore, Perplexity,
     SampleScore, SmallChannels,
 };

@@ -2,7 +2,7 @@
 
 use super::channels::ByChannel;
 use super::metrics::{self, Deviation, Mean, SampleMean};
-use super::report::{Accuracy, OutputKind, OutputScore, Perplexity};
+use super::scores::{Accuracy, OutputKind, OutputScore, Perplexity};
 use crate::tensor::Tensor;
 
 /// What is known of a sample apart from its outputs.
@@ -170,5 +170,35 @@ impl Scorer {
                 .map(|(want, got)| Perplexity { reference: want.exp(), candidate: got.exp() }),
             channels: self.total.channels.finish().filter(|_| kind == OutputKind::Values),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn score(shape: &[usize], sides: [&[f32]; 2], truth: &Truth) -> OutputScore {
+        let [want, got] = sides.map(|values| Tensor::new(shape, values).unwrap());
+        let mut scorer = Scorer::default();
+        scorer.add(Tally::measure(&want, &got, false, truth), &want);
+        scorer.finish(String::new())
+    }
+
+    #[test]
+    fn each_position_predicts_the_next_token() {
+        let truth = Truth { label: None, tokens: Some((vec![1, 2], vec![0, 1])) };
+        let found = score(&[1, 2, 2], [&[0.0, 3.0_f32.ln(), 5.0, 5.0], &[0.0; 4]], &truth);
+        let Perplexity { reference, candidate } = found.perplexity.unwrap();
+        assert!((reference - 4.0 / 3.0).abs() < 1e-6 && (candidate - 2.0).abs() < 1e-6);
+        let first_row = 0.25 * 0.5_f64.ln() + 0.75 * 1.5_f64.ln();
+        assert!((found.kl.unwrap() - first_row / 2.0).abs() < 1e-6);
+        assert_eq!(found.agreement, Some(50.0));
+    }
+
+    #[test]
+    fn one_probability_chooses_between_two_classes() {
+        let found = score(&[1, 1], [&[0.6], &[0.4]], &Truth { label: Some(1), tokens: None });
+        let Accuracy { reference, candidate } = found.accuracy.unwrap();
+        assert_eq!((reference, candidate, found.agreement), (100.0, 0.0, Some(0.0)));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use super::layers::Pairing;
 use super::metrics::Deviation;
 use super::outputs::{Scorer, Tally, Truth};
-use super::report::{Check, SampleScore};
+use super::scores::{Check, SampleScore};
 use crate::error::{Context, Result, ensure, invalid};
 use crate::feed::{Feed, pair_ports, qualified_name};
 use crate::interpreter::{Observer, Program, Worker};

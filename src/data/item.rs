@@ -157,3 +157,56 @@ impl Display for Item {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Cursor;
+
+    use super::*;
+    use crate::schema::TensorType;
+
+    /// A small file of each format that a parser of ours reads.
+    fn specimens() -> Vec<(Format, Vec<u8>)> {
+        let (header, elements) = (npy::header(TensorType::FLOAT32, &[2, 4]).unwrap(), [0; 32]);
+        let (mut archive, mut wav) = (Vec::new(), Cursor::new(Vec::new()));
+        let arrays = [("x".to_owned(), header.clone(), elements.to_vec().into())];
+        npy::write_archive(&mut archive, &arrays).unwrap();
+        let sample_format = hound::SampleFormat::Int;
+        let spec =
+            hound::WavSpec { channels: 2, sample_rate: 8000, bits_per_sample: 16, sample_format };
+        let mut writer = hound::WavWriter::new(&mut wav, spec).unwrap();
+        (0..16_i16).for_each(|x| writer.write_sample(x).unwrap());
+        writer.finalize().unwrap();
+        vec![
+            (Format::NumPy, [&header[..], &elements].concat()),
+            (Format::NumPy, archive),
+            (Format::Sound, wav.into_inner()),
+            (Format::Table, "t;a;b;c;d;label\r\n0;1,5;\"2\";3;4;é\n1;5;6;7;8;up\n".into()),
+        ]
+    }
+
+    #[test]
+    fn damaged_files_fail_without_a_panic() {
+        let slot = Slot { shape: [1, 4][..].into(), sample_rate: Some(16_000), ..Slot::default() };
+        let mut random = fastrand::Rng::with_seed(0);
+        for (format, specimen) in specimens() {
+            let read = |bytes: Vec<u8>| {
+                let member = specimen.starts_with(b"PK").then(|| (0, String::new()));
+                let file =
+                    File { path: Path::new("").into(), format, held: Some(bytes.into()), member };
+                Item::File(file).open(&slot, &ImageOptions::default())?.whole()
+            };
+            read(specimen.clone()).unwrap();
+            let refusals = (0..3000).filter(|_| {
+                let mut bytes = specimen.clone();
+                for _ in 0..random.usize(1..4) {
+                    let choices = [0, 0xff, b'9', b';', b'\n', random.u8(..)];
+                    bytes[random.usize(..specimen.len())] = choices[random.usize(..choices.len())];
+                }
+                bytes.truncate(random.usize(..4 * specimen.len()));
+                read(bytes).is_err()
+            });
+            assert!(refusals.count() > 0, "{format:?}");
+        }
+    }
+}

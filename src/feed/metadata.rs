@@ -67,3 +67,41 @@ pub fn class_names(model: &Model) -> Vec<String> {
     };
     read().unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests {
+    use flatbuffers::{FlatBufferBuilder, UnionWIPOffset, WIPOffset, field_index_to_field_offset};
+
+    use super::*;
+    use crate::ir::Metadata;
+
+    type Offset = WIPOffset<UnionWIPOffset>;
+
+    fn table(builder: &mut FlatBufferBuilder, tag: Option<u8>, fields: &[(u16, Offset)]) -> Offset {
+        let start = builder.start_table();
+        tag.into_iter()
+            .for_each(|tag| builder.push_slot_always(field_index_to_field_offset(0), tag));
+        for &(slot, offset) in fields {
+            builder.push_slot_always(field_index_to_field_offset(slot), offset);
+        }
+        builder.end_table(start).as_union_value()
+    }
+
+    #[test]
+    fn normalization_is_read() {
+        let builder = &mut FlatBufferBuilder::new();
+        let [mean, std] = [100.0_f32, 50.0].map(|x| builder.create_vector(&[x]).as_union_value());
+        let options = table(builder, None, &[(0, mean), (1, std)]);
+        let mut inner = table(builder, Some(NORMALIZATION_OPTIONS), &[(1, options)]);
+        for slot in [TENSOR_PROCESS_UNITS, SUBGRAPH_INPUTS, MODEL_SUBGRAPHS] {
+            let list = builder.create_vector(&[inner]).as_union_value();
+            inner = table(builder, None, &[(slot, list)]);
+        }
+        builder.finish(inner, Some("M001"));
+        let data = builder.finished_data().to_vec().into();
+        let metadata = vec![Metadata { name: "TFLITE_METADATA".into(), data }];
+        let mut slots = [Slot::default()];
+        describe_inputs(&Model { metadata, ..Model::default() }, GraphId::new(0), &mut slots);
+        assert_eq!(slots[0].normalization, Normalization::new(&[100.0], &[50.0]));
+    }
+}

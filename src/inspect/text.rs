@@ -13,7 +13,8 @@ const LARGEST_SHOWN: usize = 10;
 impl Display for Inspection {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Self { bytes, peak_activation_bytes: peak, .. } = self;
-        writeln!(f, "{bytes}, {}MACs, {peak} of activations at the peak", three_digits(self.macs))?;
+        let macs = three_digits(self.macs);
+        writeln!(f, "{bytes}, {} MACs, {peak} of activations at the peak", macs.trim_end())?;
         for signature in &self.signatures {
             write!(f, "\n{signature}")?;
         }

@@ -1,7 +1,9 @@
 //! One self-contained web page about a quantized model.
 //!
-//! The page is a fixed template and one JSON object. Its script puts data into the document only as
+//! The page is a fixed template and its data as JSON. Its script puts data into the document only as
 //! text, and its security policy forbids every request.
+
+use std::collections::BTreeSet;
 
 use serde::Serialize;
 
@@ -10,6 +12,7 @@ use crate::error::Result;
 use crate::inspect::{self, Breach, LayerCost};
 use crate::size::ByteSize;
 use crate::source::ModelFile;
+use crate::table::concise;
 use crate::target::Backends;
 
 /// As many bars as a small chart can show.
@@ -94,8 +97,16 @@ impl Report {
 
     /// The page.
     pub fn to_html(&self) -> String {
+        let scores = self.check.iter().flat_map(|check| &check.layers).map(|layer| &layer.name);
+        let names = scores
+            .chain(self.layers.iter().map(|layer| &layer.name))
+            .chain(self.histograms.iter().map(|histogram| &histogram.name))
+            .chain(self.float_operators.iter().map(|operator| &operator.name));
+        let mut labels: BTreeSet<_> = names.map(|name| (name, concise(name))).collect();
+        labels.retain(|(name, label)| *name != label);
         // Plain structs always serialize. Without `<`, no string can end the element that holds it.
-        let data = serde_json::to_string(self).unwrap_or_default().replace('<', "\\u003c");
+        let data =
+            serde_json::to_string(&(self, labels)).unwrap_or_default().replace('<', "\\u003c");
         format!(
             include_str!("page.html"),
             style = include_str!("page.css"),

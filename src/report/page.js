@@ -1,6 +1,7 @@
 // The sections of the report, in order. Each is left out if it has no data.
 
-const report = JSON.parse(document.getElementById("data").textContent);
+const [report, concise] = JSON.parse(document.getElementById("data").textContent);
+for (const [name, label] of concise) labels.set(name, label);
 const { check } = report;
 
 /** The SQNR that stands for no error at all. */
@@ -45,7 +46,8 @@ function figures() {
   const { reference_bytes: before, candidate_bytes: after } = report;
   const first = (key) => check?.outputs.find((output) => output[key] != null)?.[key];
   const [accuracy, perplexity] = [first("accuracy"), first("perplexity")];
-  const chooser = check?.outputs.find((o) => o.agreement != null && (o.accuracy || o.kl != null));
+  const decides = (output) => output.accuracy || output.kl != null || check.outputs.length === 1;
+  const chooser = check?.outputs.find((output) => output.agreement != null && decides(output));
   return html(
     "div",
     { class: "figures" },

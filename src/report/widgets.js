@@ -15,9 +15,10 @@ const html = (tag, attributes = {}, ...children) =>
 const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-/** Converters join the names of fused operators with semicolons; the first says enough. */
-const firstName = (name) => name.split(";").find(Boolean) ?? name;
-const nameOf = (name) => html("code", { title: name }, html("bdi", { dir: "ltr" }, firstName(name)));
+/** The concise form of each long name. */
+const labels = new Map();
+const labelOf = (name) => labels.get(name) ?? name;
+const nameOf = (name) => html("code", { title: name }, html("bdi", { dir: "ltr" }, labelOf(name)));
 
 /**
  * Shows a page of `items` at a time through `draw`, so that thousands cost no more than a dozen.
@@ -30,7 +31,8 @@ function pager(items, draw) {
   let start = 0;
   const show = (from) => {
     const wanted = filter.value.toLowerCase();
-    const holds = (field) => typeof field === "string" && field.toLowerCase().includes(wanted);
+    const holds = (field) =>
+      typeof field === "string" && `${field} ${labelOf(field)}`.toLowerCase().includes(wanted);
     const found = wanted ? items.filter((item) => Object.values(item).some(holds)) : items;
     const end = Math.min(from + PAGE_SIZE, found.length);
     start = from;
@@ -125,7 +127,7 @@ function chart(rows, series, { format, describe, height }) {
     const index = Math.min(Math.max(at, 0), rows.length - 1);
     cursor.setAttribute("d", `M${x(index)},${top}V${bottom}`);
     const row = rows[index];
-    readout.textContent = `${describe(row)} · ${row.operator} ${firstName(row.name)}`;
+    readout.textContent = `${describe(row)} · ${row.operator} ${labelOf(row.name)}`;
   };
   const keys = series.map(({ mark, title }) => html("span", { class: mark }, title));
   return [series.length > 1 && html("div", { class: "legend" }, keys), plot, readout];
