@@ -7,9 +7,12 @@ use fearless_simd::Level;
 use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
 use rayon::prelude::*;
 
-use super::gemm::{Arithmetic, Bytes, Float, Packed, Rows, Start, Target};
-use super::simd::vectorized;
-use crate::tensor::Pool;
+use super::gemm::{
+    self, Arithmetic, Bytes, Float, Packed, Rows, Start, Target, pack_vector, transpose,
+};
+use super::lanes;
+use super::simd::dispatch;
+use crate::tensor::{Element, Pool};
 
 /// The rows, and the columns, of the result that are worked on at a time.
 const BLOCK: usize = 64;
@@ -19,6 +22,9 @@ const STEPS: usize = 512;
 const SMALL: usize = 32;
 /// The multiplications that are worth waking another thread for.
 const PARALLEL_WORK: usize = 1 << 23;
+
+const WITHIN_LIMITS: &str = "a block is far below the limit on tensors";
+const CONTIGUOUS: &str = "the rows of a result are contiguous";
 
 /// `c += alpha * a * b`. `a` and `b` may be transposed views; the rows of `c` are contiguous.
 pub fn multiply_add(c: ArrayViewMut2<f32>, alpha: f32, a: ArrayView2<f32>, b: ArrayView2<f32>) {
@@ -46,17 +52,14 @@ trait Symmetric: Arithmetic {
     /// The input that stands for a weight of zero.
     const ZERO: Self::Input;
 
-    fn input(weight: Self::Weight) -> Self::Input;
+    fn turn_into_inputs(weights: &mut [Self::Input]);
     fn real(sum: Self::Sum) -> f32;
 }
 
 impl Symmetric for Float {
     const ZERO: f32 = 0.0;
 
-    #[inline(always)]
-    fn input(weight: f32) -> f32 {
-        weight
-    }
+    fn turn_into_inputs(_: &mut [f32]) {}
 
     #[inline(always)]
     fn real(sum: f32) -> f32 {
@@ -67,20 +70,14 @@ impl Symmetric for Float {
 impl Symmetric for Bytes {
     const ZERO: u8 = 128;
 
-    #[inline(always)]
-    fn input(weight: i8) -> u8 {
-        weight as u8 ^ Self::ZERO
+    fn turn_into_inputs(weights: &mut [u8]) {
+        lanes::update(weights, |weight| weight ^ Self::ZERO);
     }
 
     #[inline(always)]
     fn real(sum: i32) -> f32 {
         sum as f32
     }
-}
-
-fn pack<A: Arithmetic>(matrix: ArrayView2<A::Weight>) -> Packed<A> {
-    let packed = Packed::new(Level::new(), matrix, &mut Pool::default());
-    packed.expect("a block is far below the limit on tensors")
 }
 
 fn accumulate<A: Symmetric>(
@@ -91,49 +88,60 @@ fn accumulate<A: Symmetric>(
     part: Part,
 ) {
     assert_eq!((c.dim(), a.ncols()), ((a.nrows(), b.ncols()), b.nrows()));
-    let depth = STEPS * A::STEP;
+    let (level, depth) = (Level::new(), STEPS * A::STEP);
+    // One for each panel, which then lands on the same pages at every depth.
+    let mut pools = Vec::from_iter((0..b.ncols().div_ceil(BLOCK)).map(|_| Pool::default()));
     for (a, b) in a.axis_chunks_iter(Axis(1), depth).zip(b.axis_chunks_iter(Axis(0), depth)) {
         let parallel = c.len() * a.ncols() >= PARALLEL_WORK * A::STEP;
-        let panels = map(b.axis_chunks_iter(Axis(1), BLOCK), parallel, |b| {
-            let packed = pack::<A>(b);
-            (packed.offsets(A::ZERO), packed)
-        });
+        let panels =
+            map(b.axis_chunks_iter(Axis(1), BLOCK).zip(&mut pools), parallel, |(b, pool)| {
+                let packed = Packed::<A>::new(level, b, pool).expect(WITHIN_LIMITS);
+                (packed.offsets(A::ZERO), packed)
+            });
         let bands = c.axis_chunks_iter_mut(Axis(0), BLOCK).zip(a.axis_chunks_iter(Axis(0), BLOCK));
-        map(bands.enumerate(), parallel, |(band, (mut c, a))| {
-            let (data, steps) = (input_rows::<A>(a), a.ncols().div_ceil(A::STEP));
-            let starts = Vec::from_iter((0..a.nrows()).map(|row| row * steps * A::STEP));
-            let rows = Rows { data: &data, starts: &starts, segments: &[0], steps };
-            let mut sums = bytemuck::zeroed_vec(a.nrows() * c.ncols().min(BLOCK));
+        map(bands.enumerate(), parallel, |(band, (c, a))| {
             let count = if part == Part::Lower { band + 1 } else { panels.len() };
-            let blocks = c.axis_chunks_iter_mut(Axis(1), BLOCK).zip(&panels).take(count);
-            for (mut c, (offsets, panel)) in blocks {
-                let width = panel.columns();
-                panel.multiply(&rows, Target::new(&mut sums, width, Start::Bias(offsets)));
-                vectorized(
-                    #[inline(always)]
-                    || {
-                        for (c, sums) in c.rows_mut().into_iter().zip(sums.chunks(width)) {
-                            let c = c.into_slice().expect("the rows of `c` are contiguous");
-                            c.iter_mut().zip(sums).for_each(|(c, &sum)| *c += alpha * A::real(sum));
-                        }
-                    },
-                );
-            }
+            accumulate_band(level, c, alpha, a, &panels[..count]);
         });
+        panels.into_iter().zip(&mut pools).for_each(|((_, panel), pool)| panel.recycle(pool));
     }
 }
 
-/// The rows of `a` one after another, each filled up to a whole word.
-fn input_rows<A: Symmetric>(a: ArrayView2<A::Weight>) -> Vec<A::Input> {
-    let weights = if a.strides()[1] == 1 && A::STEP == 1 {
-        Vec::from_iter(a.rows().into_iter().filter_map(|row| row.to_slice())).concat()
-    } else {
-        pack::<A>(a.t()).unpack()
-    };
-    vectorized(
-        #[inline(always)]
-        || weights.into_iter().map(A::input).collect(),
-    )
+/// Adds `alpha * a` times each of `panels`, which come with their offsets, to a block of `c`.
+fn accumulate_band<A: Symmetric>(
+    level: Level,
+    mut c: ArrayViewMut2<f32>,
+    alpha: f32,
+    a: ArrayView2<A::Weight>,
+    panels: &[(Vec<A::Sum>, Packed<A>)],
+) {
+    // The rows lie side by side, a vector of them at a time. Those of a Gram matrix, which come
+    // transposed, then need only be copied.
+    let (lanes, steps) = (gemm::lanes(level), a.ncols().div_ceil(A::STEP));
+    let shape = [a.nrows().div_ceil(lanes), steps, lanes];
+    let mut words = Pool::default().zeros(A::Sum::TYPE, &shape).expect(WITHIN_LIMITS);
+    let groups = a.axis_chunks_iter(Axis(0), lanes).zip(words.cast_mut().chunks_mut(steps * lanes));
+    for (group, words) in groups {
+        dispatch!(level, simd => pack_vector::<A, _>(simd, group.t(), words, lanes));
+    }
+    A::turn_into_inputs(words.cast_mut());
+    let start = |row: usize| (row / lanes * steps * lanes + row % lanes) * A::STEP;
+    let starts = Vec::from_iter((0..a.nrows()).map(start));
+    let rows = Rows { pitch: lanes * A::STEP, ..Rows::contiguous(words.cast(), &starts, steps) };
+
+    let mut sums = Pool::default().tensor(A::Sum::TYPE, &[BLOCK, BLOCK]).expect(WITHIN_LIMITS);
+    let (sums, blocks) = (sums.cast_mut(), c.axis_chunks_iter_mut(Axis(1), BLOCK));
+    for (index, (mut c, (offsets, panel))) in blocks.zip(panels).enumerate() {
+        let next = panels.get(index + 1).map_or(&[][..], |(_, next)| next.words());
+        panel.multiply_fetching(&rows, Target::new(sums, BLOCK, Start::Bias(offsets)), next);
+        dispatch!(level, _ => {
+            let alpha = { alpha };
+            for (c, sums) in c.rows_mut().into_iter().zip(sums.chunks(BLOCK)) {
+                let c = c.into_slice().expect(CONTIGUOUS);
+                c.iter_mut().zip(sums).for_each(|(c, &sum)| *c += alpha * A::real(sum));
+            }
+        });
+    }
 }
 
 fn map<T: Send, R: Send>(
@@ -188,7 +196,8 @@ fn small_cholesky(mut h: ArrayViewMut2<f32>) -> bool {
     true
 }
 
-/// Replaces `b` by `b (L Lᵀ)⁻¹`, reading only the lower triangle of `l`.
+/// Replaces `b` by `b (L Lᵀ)⁻¹`, reading only the lower triangle of `l`. The rows of `b` are
+/// contiguous.
 pub fn solve_rows(l: ArrayView2<f32>, mut b: ArrayViewMut2<f32>) {
     divide_by_transpose(l, b.view_mut());
     divide(l, b);
@@ -197,7 +206,7 @@ pub fn solve_rows(l: ArrayView2<f32>, mut b: ArrayViewMut2<f32>) {
 /// Replaces `b` by `b L⁻ᵀ`.
 fn divide_by_transpose(l: ArrayView2<f32>, b: ArrayViewMut2<f32>) {
     if l.nrows() <= SMALL {
-        return substitute(l, b);
+        return substitute(l, b, Direction::Forward);
     }
     let cut = middle(l.nrows());
     let (mut left, mut right) = b.split_at(Axis(1), cut);
@@ -210,7 +219,7 @@ fn divide_by_transpose(l: ArrayView2<f32>, b: ArrayViewMut2<f32>) {
 fn divide(l: ArrayView2<f32>, b: ArrayViewMut2<f32>) {
     if l.nrows() <= SMALL {
         // Read from its far corner, the transpose is a lower triangle again.
-        return substitute(l.t().slice(s![..;-1, ..;-1]), b.slice_move(s![.., ..;-1]));
+        return substitute(l.t().slice(s![..;-1, ..;-1]), b, Direction::Backward);
     }
     let cut = middle(l.nrows());
     let (mut left, mut right) = b.split_at(Axis(1), cut);
@@ -219,27 +228,37 @@ fn divide(l: ArrayView2<f32>, b: ArrayViewMut2<f32>) {
     divide(l.slice(s![..cut, ..cut]), left);
 }
 
+/// The order in which the columns of a result are solved for.
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Forward,
+    Backward,
+}
+
 /// [`divide_by_transpose`] for a small triangle, with one row of `b` in each lane.
-fn substitute(l: ArrayView2<f32>, mut b: ArrayViewMut2<f32>) {
-    let mut columns = [[0.0; BLOCK]; SMALL];
+fn substitute(l: ArrayView2<f32>, mut b: ArrayViewMut2<f32>, direction: Direction) {
+    let (level, size) = (Level::new(), l.nrows());
+    let column_of = |j: usize| if direction == Direction::Forward { j } else { size - 1 - j };
+    let (mut rows, mut columns) = ([0.0; BLOCK * SMALL], [[0.0; BLOCK]; SMALL]);
     for mut band in b.axis_chunks_iter_mut(Axis(0), BLOCK) {
-        for (lane, row) in band.rows().into_iter().enumerate() {
-            columns.iter_mut().zip(row).for_each(|(column, &x)| column[lane] = x);
+        for (to, row) in rows.chunks_mut(SMALL).zip(band.rows()) {
+            to[..size].copy_from_slice(row.to_slice().expect(CONTIGUOUS));
         }
-        vectorized(
-            #[inline(always)]
-            || {
-                for (j, factors) in l.rows().into_iter().enumerate() {
-                    let mut column = columns[j];
-                    for (earlier, factor) in columns[..j].iter().zip(factors) {
-                        column.iter_mut().zip(earlier).for_each(|(x, y)| *x -= factor * y);
-                    }
-                    columns[j].iter_mut().zip(column).for_each(|(to, x)| *to = x / factors[j]);
+        transpose(level, [BLOCK, SMALL], (&rows, SMALL), (columns.as_flattened_mut(), BLOCK));
+        dispatch!(level, _ => {
+            for j in 0..size {
+                let mut column = columns[column_of(j)];
+                for k in 0..j {
+                    let (earlier, factor) = (&columns[column_of(k)], l[[j, k]]);
+                    column.iter_mut().zip(earlier).for_each(|(x, y)| *x -= factor * y);
                 }
-            },
-        );
-        for (lane, mut row) in band.rows_mut().into_iter().enumerate() {
-            row.iter_mut().zip(&columns).for_each(|(x, column)| *x = column[lane]);
+                let pivot = l[[j, j]];
+                columns[column_of(j)].iter_mut().zip(column).for_each(|(to, x)| *to = x / pivot);
+            }
+        });
+        transpose(level, [SMALL, BLOCK], (columns.as_flattened(), BLOCK), (&mut rows, SMALL));
+        for (from, row) in rows.chunks(SMALL).zip(band.rows_mut()) {
+            row.into_slice().expect(CONTIGUOUS).copy_from_slice(&from[..size]);
         }
     }
 }

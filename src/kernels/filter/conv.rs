@@ -103,7 +103,8 @@ impl<A: Arithmetic> Conv<A> {
                         start: Start::Bias(&bias[column..]),
                         bounds: self.ends.bounds,
                     };
-                    let rows = Rows { data, starts, segments: &segments, steps: self.steps };
+                    let rows =
+                        Rows { segments: &segments, ..Rows::contiguous(data, starts, self.steps) };
                     group.multiply(&rows, target);
                 }
             });

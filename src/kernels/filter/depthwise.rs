@@ -104,7 +104,7 @@ impl<A: Arithmetic> Depthwise<A> {
     /// Fills `sums`, which hold a multiple of [`UNROLL`] periods and one vector more.
     #[inline(always)]
     fn sum_row<S: Simd>(&self, simd: S, ring: &[A::Sum], taps: &[usize], sums: &mut [A::Sum]) {
-        let (lanes, period) = (Lanes::<A, S>::LEN, self.period);
+        let (lanes, period, bounds) = (Lanes::<A, S>::LEN, self.period, self.bounds);
         let len = sums.len() - MOST_LANES;
         assert!(len.is_multiple_of(UNROLL * period) && self.table.shape()[1] == 1 + taps.len());
         assert!(taps.iter().all(|tap| tap + sums.len() <= ring.len()));
@@ -127,7 +127,7 @@ impl<A: Arithmetic> Depthwise<A> {
                     }
                     for (index, &total) in totals.iter().enumerate() {
                         let to = sums.as_mut_ptr().add(at + index * period);
-                        store(clamp(total, self.bounds), to);
+                        store(clamp(total, bounds), to);
                     }
                 }
             }

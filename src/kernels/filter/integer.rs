@@ -14,6 +14,7 @@ use crate::schema::TensorType;
 use crate::tensor::Pool;
 
 pub struct IntegerFilter {
+    level: Level,
     /// One filter for each digit of the weights, the lowest first.
     digits: Vec<Filter<Bytes>>,
     /// Repeated by [`periodic`]. It is empty if a single pass does all, with the bias in the filter.
@@ -55,7 +56,7 @@ impl IntegerFilter {
         };
         let digits = digits.iter().map(filter).collect::<Result<_>>()?;
         let bias = if one_pass { Vec::new() } else { periodic(bias.iter().copied(), bias.len()) };
-        Ok(Self { digits, bias, input, output, requantizer })
+        Ok(Self { level, digits, bias, input, output, requantizer })
     }
 
     /// `images` and `out` are the bytes of tensors.
@@ -72,7 +73,7 @@ impl IntegerFilter {
         if self.bias.is_empty() {
             let zero = self.input_digit(images, 0, plane.cast_mut());
             let finish = &mut |at: usize, sums: &[i32]| {
-                self.requantizer.apply(sums, &mut out[at..at + sums.len()], |code| code as u8);
+                self.requantizer.apply(self.level, sums, &mut out[at..at + sums.len()]);
             };
             self.digits[0].run(geometry, plane.cast(), zero, Sink::Finish(finish), pool)?;
             pool.recycle(plane);
@@ -97,9 +98,9 @@ impl IntegerFilter {
         }
         match self.output {
             TensorType::INT16 => {
-                self.requantizer.apply(sums, bytemuck::cast_slice_mut(out), |code| code as i16)
+                self.requantizer.apply(self.level, sums, bytemuck::cast_slice_mut::<_, i16>(out))
             }
-            _ => self.requantizer.apply(sums, out, |code| code as u8),
+            _ => self.requantizer.apply(self.level, sums, out),
         }
         pool.recycle(totals);
         pool.recycle(plane);

@@ -82,8 +82,7 @@ impl UnpackedFilter {
             let stride = count.next_multiple_of(MOST_LANES);
             for (first, bias) in (0..).step_by(OUTPUTS).zip(bias.chunks(OUTPUTS)) {
                 let data = &self.weights.cast()[first * inputs..];
-                let rows =
-                    Rows { data, starts: &starts[..bias.len()], segments: &[0], steps: inputs };
+                let rows = Rows::contiguous(data, &starts[..bias.len()], inputs);
                 let next = &data[bias.len() * inputs..data.len().min(2 * OUTPUTS * inputs)];
                 packed.multiply_fetching(&rows, Target::new(sums, stride, Start::Zero), next);
                 vectorized(

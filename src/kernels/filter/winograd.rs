@@ -89,7 +89,7 @@ impl WinogradFilter {
             }
             for point in 0..POINTS {
                 let (data, starts) = (&patches.cast()[point * inputs..], &starts[..corners.len()]);
-                let rows = Rows { data, starts, segments: &[0], steps: inputs };
+                let rows = Rows::contiguous(data, starts, inputs);
                 let sums = &mut products.cast_mut()[point * outputs..];
                 let target = Target::new(sums, tile_len, Start::Zero);
                 self.weights.multiply_from(point * inputs, &rows, target);

@@ -49,6 +49,15 @@ pub struct Rows<'a, A: Arithmetic> {
     pub segments: &'a [usize],
     /// The words in a segment.
     pub steps: usize,
+    /// The inputs from one word of a segment to the next.
+    pub pitch: usize,
+}
+
+impl<'a, A: Arithmetic> Rows<'a, A> {
+    /// Rows that are each one run of `steps` adjacent words.
+    pub fn contiguous(data: &'a [A::Input], starts: &'a [usize], steps: usize) -> Self {
+        Self { data, starts, segments: &[0], steps, pitch: A::STEP }
+    }
 }
 
 /// What sums begin as.
@@ -126,7 +135,7 @@ impl<A: Arithmetic> Packed<A> {
     pub fn totals(&self) -> Vec<A::Sum> {
         let ones = vec![A::ONE; self.steps * A::STEP];
         let mut totals = vec![A::Sum::zeroed(); self.columns];
-        let rows = Rows { data: &ones, starts: &[0], segments: &[0], steps: self.steps };
+        let rows = Rows::contiguous(&ones, &[0], self.steps);
         self.multiply(&rows, Target::new(&mut totals, self.columns, Start::Zero));
         totals
     }
@@ -141,23 +150,6 @@ impl<A: Arithmetic> Packed<A> {
                 .map(|total| A::discount(Zeroable::zeroed(), zero, total))
                 .collect(),
         }
-    }
-
-    /// The columns one after another, each filled up to a whole word.
-    pub fn unpack(&self) -> Vec<A::Weight> {
-        let (lanes, steps) = (self.words.shape()[2], self.steps);
-        let mut columns = bytemuck::zeroed_vec::<f32>(self.columns * steps);
-        for panel in panels(self.vectors.len(), self.panel_vectors) {
-            for (index, &first) in self.vectors[panel.clone()].iter().enumerate() {
-                let from = (
-                    &self.words.cast()[(panel.start * steps + index) * lanes..],
-                    panel.len() * lanes,
-                );
-                let to = (&mut columns[first * steps..], steps);
-                transpose(self.level, [steps, lanes.min(self.columns)], from, to);
-            }
-        }
-        bytemuck::pod_collect_to_vec(&columns)
     }
 
     /// Writes `rows` times the weights to `target`.
@@ -222,7 +214,7 @@ impl<A: Arithmetic> Packed<A> {
         let (lanes, steps) = (self.words.shape()[2], rows.segments.len() * rows.steps);
         let width = self.columns.max(lanes);
         assert!(steps > 0 && first_step + steps <= self.steps);
-        assert!(start + segment + rows.steps * A::STEP <= rows.data.len());
+        assert!(start + segment + (rows.steps - 1) * rows.pitch + A::STEP <= rows.data.len());
         assert!((rows.starts.len() - 1) * target.stride + width <= target.sums.len());
         assert!(!matches!(target.start, Start::Bias(bias) if bias.len() < width));
         for vectors in panels(self.vectors.len(), self.panel_vectors) {

@@ -79,7 +79,7 @@ unsafe fn tiles<A: Arithmetic, S: Simd, const R: usize, const V: usize>(
     let columns: [usize; V] = std::array::from_fn(|v| panel.columns[v]);
     let (out, stride, start, bounds) =
         (target.sums.as_mut_ptr(), target.stride, target.start, target.bounds);
-    let (starts, steps) = (&rows.starts[..range.end], rows.steps);
+    let (starts, steps, pitch) = (&rows.starts[..range.end], rows.steps, rows.pitch);
     // The tiles share the fetching, at no more than a cache line to a step.
     let pace = (size_of_val(panel.next) / panel.words.len() * V * lanes)
         .div_ceil(rows.starts.len().div_ceil(R))
@@ -116,7 +116,7 @@ unsafe fn tiles<A: Arithmetic, S: Simd, const R: usize, const V: usize>(
                             ahead = ahead.wrapping_add(pace);
                         }
                         for r in 0..R {
-                            let word = inputs[r].add(segment + step * A::STEP).cast::<A::Sum>();
+                            let word = inputs[r].add(segment + step * pitch).cast::<A::Sum>();
                             let x = Lanes::<A, S>::splat(simd, word.read_unaligned());
                             for v in 0..V {
                                 sums[r][v] = A::dot::<S>(sums[r][v], x, weights[v]);
