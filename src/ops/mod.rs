@@ -25,6 +25,8 @@ mod scan;
 mod search;
 mod site;
 mod spectral;
+#[cfg(test)]
+mod table;
 mod unary;
 
 use std::collections::HashMap;

@@ -56,10 +56,12 @@ fn threefry(key: u64, counter: u64) -> [u32; 2] {
     [a, b]
 }
 
-/// Pairs of random words, from block `first` of the stream that the seeds choose.
-fn pairs(seeds: &RandomOptions, first: u64) -> impl Iterator<Item = [u32; 2]> + use<> {
-    let (key, stream) = (seeds.seed as u64, u128::from(seeds.seed2 as u64) << 64);
-    let blocks = (u128::from(first)..).map(move |block| philox(key, stream.wrapping_add(block)));
+/// Pairs of random words, from the stream that the seeds choose.
+fn pairs(seeds: &RandomOptions) -> impl Iterator<Item = [u32; 2]> + use<> {
+    // LiteRT keeps 32 bits of each seed.
+    let [key, stream] = [seeds.seed, seeds.seed2].map(|seed| seed as i32 as u64);
+    let stream = u128::from(stream) << 64;
+    let blocks = (0..).map(move |block| philox(key, stream | block));
     blocks.flat_map(|[a, b, c, d]| [[a, b], [c, d]])
 }
 
@@ -79,7 +81,7 @@ fn floats(site: &Site, draw: fn([u32; 2]) -> [f32; 2]) -> Result<Kernel> {
     let seeds: RandomOptions = site.options();
     single(move |inputs, pool| {
         let mut output = pool.tensor(TensorType::FLOAT32, &lengths(inputs.get(0)?)?)?;
-        let drawn = pairs(&seeds, 0).flat_map(draw);
+        let drawn = pairs(&seeds).flat_map(draw);
         output.cast_mut().iter_mut().zip(drawn).for_each(|(x, drawn)| *x = drawn);
         Ok(output)
     })
@@ -92,18 +94,13 @@ fn multinomial(site: &Site) -> Result<Kernel> {
         let &[rows, classes @ (1..)] = logits.shape() else {
             return Err(invalid!("its logits are {logits:?}, not rows of classes"));
         };
-        // LiteRT sets aside this many blocks for each row.
-        let spacing = (rows as u64).wrapping_mul(count.next_multiple_of(4) as u64 * 512);
-        let draws =
-            logits.values::<f32>()?.chunks(classes).zip(0_u64..).flat_map(|(logits, row)| {
-                let totals = running_totals(logits);
-                pairs(&seeds, row.wrapping_mul(spacing)).take(count).map(move |[high, low]| {
-                    let mantissa = u64::from(high & 0xf_ffff) << 32 | u64::from(low);
-                    let point =
-                        (f64::from_bits(1_f64.to_bits() | mantissa) - 1.0) * totals[classes - 1];
-                    totals.partition_point(|&total| total <= point) as i64
-                })
-            });
+        let totals: Vec<_> = logits.values()?.chunks(classes).flat_map(running_totals).collect();
+        let totals = totals.chunks(classes).flat_map(|row| std::iter::repeat_n(row, count));
+        let draws = totals.zip(pairs(&seeds)).map(|(totals, [high, low])| {
+            let mantissa = u64::from(high & 0xf_ffff) << 32 | u64::from(low);
+            let point = (f64::from_bits(1_f64.to_bits() | mantissa) - 1.0) * totals[classes - 1];
+            totals.partition_point(|&total| total <= point) as i64
+        });
         integer_tensor(dtype, &[rows, count], draws, pool)
     })
 }
@@ -118,7 +115,7 @@ fn running_totals(logits: &[f32]) -> Vec<f64> {
     logits.iter().scan(0.0, add).collect()
 }
 
-/// The state is a key and a counter, which comes back advanced.
+/// The state is a key, a counter that comes back advanced, and perhaps that counter's upper half.
 fn bits(site: &Site) -> Result<Kernel> {
     let is_threefry = matches!(
         site.node.options_2.as_deref(),
@@ -130,13 +127,16 @@ fn bits(site: &Site) -> Result<Kernel> {
     kernel(move |inputs, pool| {
         let (mut state, mut output) =
             (inputs.take(0, pool)?, pool.tensor(result.dtype, &result.shape)?);
-        let &[key, mut counter, ..] = state.values::<u64>()? else {
+        let &[key, mut counter, ref rest @ ..] = state.values::<u64>()? else {
             return Err(invalid!("its state is {state:?}, not a key and a counter"));
         };
+        let upper = u128::from(*rest.first().unwrap_or(&key)) << 64;
         for words in output.cast_mut::<u32>().chunks_mut(if is_threefry { 2 } else { 4 }) {
             match is_threefry {
                 true => words.copy_from_slice(&threefry(key, counter)[..words.len()]),
-                false => words.copy_from_slice(&philox(key, counter.into())[..words.len()]),
+                false => {
+                    words.copy_from_slice(&philox(key, upper | u128::from(counter))[..words.len()])
+                }
             }
             counter = counter.wrapping_add(1);
         }

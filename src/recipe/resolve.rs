@@ -7,7 +7,9 @@ use super::rule::{ANY, Algorithm, Numbers, Rule};
 use super::validity::Operation;
 use crate::error::Result;
 use crate::ir::{Graph, GraphId, Model, Node, NodeId, ValueId};
-use crate::ops::{self, Compute, Form, Granularity, Layer, LayerForm, LayerKind, Site, WeightType};
+use crate::ops::{
+    self, Compute, Descriptor, Form, Granularity, Layer, LayerForm, LayerKind, Site, WeightType,
+};
 use crate::schema::{BuiltinOperator as Op, BuiltinOptions2, TensorType};
 
 /// The composites whose insides litert-quantizer quantizes.
@@ -87,6 +89,19 @@ fn fixed_values(graph: &Graph) -> HashSet<ValueId> {
     fixed
 }
 
+/// What becomes of `form` on an operator that is not a layer with constant weights.
+fn beside_layers(node: &Node, descriptor: &Descriptor, form: Form) -> Form {
+    let weights = match (form.compute, form.weights) {
+        _ if !node.callees().is_empty() => return Form::FLOAT,
+        (Compute::Float, Some((WeightType::Fp16, _))) => form.weights,
+        (Compute::Float, _) => None,
+        _ if descriptor.lower_state.is_some() => Some((WeightType::Int8, Granularity::Tensor)),
+        (Compute::Dynamic, _) => return Form::FLOAT,
+        (Compute::Int8 | Compute::Int16, _) => None,
+    };
+    Form { weights, ..form }
+}
+
 fn idle_rules(ranking: &Ranking) -> Vec<String> {
     let mut notices = Vec::new();
     for [old, new] in &ranking.replaced {
@@ -162,23 +177,10 @@ impl Resolver<'_> {
         {
             self.notices.insert("int8 activations get a zero point, to use all their codes".into());
         }
-        if descriptor.lower_state.is_some() {
-            let weights = Some((WeightType::Int8, Granularity::Tensor));
-            return Ok(if form.compute == Compute::Float {
-                Form::FLOAT
-            } else {
-                Form { weights, ..form }
-            });
-        }
         let weights = descriptor.layer.and_then(|layer| site.node.input(layer.weights));
         let Some((layer, weights)) = descriptor.layer.zip(weights.filter(|id| fixed.contains(id)))
         else {
-            return Ok(match (form.compute.is_integer(), descriptor.layer) {
-                _ if !site.node.callees().is_empty() => Form::FLOAT,
-                (true, _) => Form { weights: None, ..form },
-                (false, Some(_)) => Form::FLOAT,
-                (false, None) => form,
-            });
+            return Ok(beside_layers(site.node, descriptor, form));
         };
         let has_floor = !matches!(layer.kind, LayerKind::MatMul | LayerKind::Table)
             && rule.algorithm_key != Algorithm::FloatCasting;

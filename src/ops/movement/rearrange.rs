@@ -4,7 +4,7 @@ use super::pad::{margins, padded, real_zero};
 use super::{axis, integers, length, lengths, moving, per_axis, rank, read, read_as};
 use super::{version_if, whole, write};
 use crate::error::{Result, ensure, invalid};
-use crate::ops::{Descriptor, Kernel, Site, single, v};
+use crate::ops::{Breach, Compute, Descriptor, Kernel, Site, single, v};
 use crate::schema::{
     BuiltinOperator as Op, DepthToSpaceOptions, ReverseSequenceOptions, SpaceToDepthOptions,
 };
@@ -34,7 +34,9 @@ pub const OPERATORS: &[Descriptor] = &[
         .int16(Backends::LITERT, v(1, 2, 20)),
     moving(Op::DEPTH_TO_SPACE, depth_to_space).int8(Backends::CPU, v(1, 2, 5)),
     moving(Op::SPACE_TO_DEPTH, space_to_depth).int8(Backends::CPU, v(2, 1, 14)),
-    batching(Op::SPACE_TO_BATCH_ND, space_to_batch),
+    batching(Op::SPACE_TO_BATCH_ND, space_to_batch)
+        .refusals(|site, compute| raw_padding(site, compute == Compute::Int8))
+        .breaches(|site| raw_padding(site, site.output_affine(0).is_ok_and(|a| a.zero_point != 0))),
     batching(Op::BATCH_TO_SPACE_ND, batch_to_space),
     moving(Op::REVERSE_V2, reverse)
         .int8(Backends::CPU, v(3, 2, 5))
@@ -43,6 +45,13 @@ pub const OPERATORS: &[Descriptor] = &[
         .float(Backends::LITERT)
         .int16(Backends::LITERT, v(1, 1, 14)),
 ];
+
+fn raw_padding(site: &Site, has_zero_point: bool) -> Vec<Breach> {
+    let margins = site.constant(2).ok().flatten();
+    let pads = margins.is_none_or(|margins| margins.bytes().iter().any(|&byte| byte != 0));
+    let reason = "it pads with the code 0, whatever the zero point";
+    Breach::among([(has_zero_point && pads, Backends::MICRO, reason)])
+}
 
 fn axes(tensor: &Tensor, rank: usize) -> Result<Shape> {
     integers(tensor)?.into_iter().map(|index| axis(index, rank)).collect()

@@ -33,7 +33,10 @@ fn slice_limits(site: &Site) -> Vec<Breach> {
 }
 
 fn strided_slice_limits(site: &Site) -> Vec<Breach> {
-    rank_limits(site, &[(Backends::MICRO, 4)])
+    let options: StridedSliceOptions = site.options();
+    let is_rare = options.offset || options.ellipsis_mask | options.new_axis_mask != 0;
+    let rare = (is_rare, Backends::MICRO, "it has an ellipsis, a new axis or relative ends");
+    [rank_limits(site, &[(Backends::MICRO, 4)]), Breach::among([rare])].concat()
 }
 
 fn slice(_: &Site) -> Result<Kernel> {

@@ -28,6 +28,7 @@ pub const OPERATORS: &[Descriptor] = &[
         .form_version(|site| hybrid_version(site, v(2, 1, 14), v(3, 2, 3))),
     Descriptor::new(Op::BIDIRECTIONAL_SEQUENCE_LSTM, bidirectional)
         .refusals(|site, _| lower::refusals(site, &[0, SECOND_INPUT]))
+        .breaches(bidirectional_breaches)
         .lower_state(|graph, node, compute, _| {
             let weights =
                 [FORWARD, BACKWARD].iter().flat_map(Positions::weights).collect::<Vec<_>>();
@@ -182,12 +183,19 @@ fn has(site: &Site, position: Option<usize>) -> bool {
 fn limits(site: &Site, compute: Compute) -> Vec<Breach> {
     let integer_only = if compute.is_integer() { Backends::ALL } else { EMBEDDED };
     let diagonal = site.optional_input(ONLY.feedback(1)).is_some_and(|v| v.shape.len() == 1);
+    let projects = has(site, Some(ONLY.projection()));
     let tanh = Options::of(site).activation == ActivationFunctionType::TANH;
     Breach::among([
         (compute == Compute::Dynamic, EMBEDDED, "it has integer weights and float data"),
         (!has(site, Some(ONLY.input(0))), EMBEDDED, "its input and forget gates are coupled"),
         (has(site, ONLY.peephole(1)), EMBEDDED, "it has peepholes"),
-        (has(site, Some(ONLY.projection())), EMBEDDED, "it has a projection"),
+        (projects, EMBEDDED, "it has a projection"),
+        // LiteRT's integer kernel takes the width of the output for that of the peepholes.
+        (
+            projects && has(site, ONLY.peephole(1)),
+            integer_only,
+            "it has peepholes and a projection",
+        ),
         (has(site, ONLY.norm(1)), EMBEDDED, "it has layer norms"),
         (diagonal, integer_only, "its recurrent weights are diagonal"),
         (!tanh, integer_only, "its activation is not TANH"),
@@ -213,4 +221,13 @@ fn breaches(site: &Site) -> Vec<Breach> {
         (false, _) => [limits(site, Compute::Int8), lstm_integer::breaches(site)].concat(),
     });
     breaches
+}
+
+/// LiteRT looks for each sequence's state as far apart as the rows of the merged output.
+fn bidirectional_breaches(site: &Site) -> Vec<Breach> {
+    let Options { merge_outputs, time_major, .. } = Options::of(site);
+    let batched = site.optional_input(0).is_some_and(|input| input.shape.first() > Some(&1));
+    let misplaced = merge_outputs && !time_major && batched;
+    let reason = "it merges its outputs for several sequences that are not time-major";
+    [lower::breaches(site), Breach::among([(misplaced, Backends::LITERT, reason)])].concat()
 }

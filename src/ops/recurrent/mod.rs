@@ -10,6 +10,8 @@ mod operands;
 pub mod rnn;
 mod sequence;
 pub mod svdf;
+#[cfg(test)]
+mod tests;
 
 use super::{Site, Version, activation_bounds};
 use crate::error::Result;

@@ -1,13 +1,14 @@
 //! The plain recurrent operators: one step, a sequence, and a sequence in both directions.
 
-use super::hybrid_version;
 use super::lower::{self, Lowering};
 use super::operands::Weights;
 use super::sequence::{self, Direction};
+use super::{Options, hybrid_version, is_hybrid};
 use crate::error::Result;
 use crate::kernels::recurrent::float::{Feedback, Gate};
-use crate::ops::{Descriptor, Kernel, Site, v};
+use crate::ops::{Breach, Compute, Descriptor, Kernel, Site, v};
 use crate::schema::BuiltinOperator as Op;
+use crate::target::Backends;
 
 /// Where the operands of one direction are. The recurrent weights, the bias and the state follow
 /// the input weights.
@@ -23,8 +24,11 @@ const SECOND_INPUT: usize = 9;
 
 const fn rnn(code: Op, prepare: fn(&Site) -> Result<Kernel>) -> Descriptor {
     Descriptor::new(code, prepare)
-        .refusals(|site, _| lower::refusals(site, &[0, SECOND_INPUT]))
-        .breaches(lower::breaches)
+        .refusals(|site, compute| {
+            let limits = limits(site, compute == Compute::Dynamic);
+            [limits, lower::refusals(site, &[0, SECOND_INPUT])].concat()
+        })
+        .breaches(|site| [limits(site, is_hybrid(site)), lower::breaches(site)].concat())
         .lower_state(|graph, node, compute, _| {
             let matrices = |at: Positions| [at.weights, at.weights + 1, at.extra_weights];
             Lowering::new(graph, node).hybrid(compute, [FORWARD, BACKWARD].map(matrices).concat())
@@ -37,6 +41,12 @@ pub const OPERATORS: &[Descriptor] = &[
     rnn(Op::UNIDIRECTIONAL_SEQUENCE_RNN, unidirectional),
     rnn(Op::BIDIRECTIONAL_SEQUENCE_RNN, bidirectional),
 ];
+
+fn limits(site: &Site, hybrid: bool) -> Vec<Breach> {
+    let both_ways = site.node.code == Op::BIDIRECTIONAL_SEQUENCE_RNN;
+    let is_wrong = hybrid && both_ways && Options::of(site).time_major;
+    Breach::among([(is_wrong, Backends::LITERT, "it is time-major, and has integer weights")])
+}
 
 fn unidirectional(site: &Site) -> Result<Kernel> {
     sequence::prepare(site, |weights| Ok(vec![direction(weights, FORWARD, false)?]), &[0])
