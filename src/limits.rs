@@ -1,11 +1,15 @@
 //! Bounds on untrusted input, each well above what real models need. `docs/limits.md` lists them.
+//!
+//! Fuzzing builds lower a few, so that no time goes to files that are valid but costly.
 
 /// Axes of one tensor.
 pub const RANK: usize = 16;
 /// Elements of one constant.
 pub const CONSTANT_ELEMENTS: usize = 1 << 34;
 /// Bytes of one tensor that the interpreter computes.
-pub const TENSOR_BYTES: usize = 4 << 30;
+pub const TENSOR_BYTES: usize = if cfg!(fuzzing) { 1 << 20 } else { 4 << 30 };
+/// Bytes of the computed tensors that one call of a graph holds at once.
+pub const LIVE_BYTES: usize = 4 * TENSOR_BYTES;
 /// Points of one Fourier transform, along one axis.
 pub const FOURIER_LENGTH: usize = 1 << 24;
 /// Tensors in a model, and operators in a model.
@@ -15,7 +19,9 @@ pub const SECTIONS: usize = 4096;
 /// Subgraphs calling subgraphs.
 pub const NESTING: usize = 64;
 /// Subgraph calls, and so loop iterations, for one sample.
-pub const CALLS: usize = 1_000_000;
+pub const CALLS: usize = if cfg!(fuzzing) { 100 } else { 1_000_000 };
+/// Bytes of a file that comes through a pipe, and so cannot be mapped.
+pub const PIPED_BYTES: u64 = 4 << 30;
 /// Bytes of one array in an `.npz` file, once unzipped.
 pub const UNZIPPED_BYTES: u64 = 32 << 30;
 /// Pixels of one image.

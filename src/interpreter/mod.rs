@@ -66,11 +66,27 @@ impl Worker {
 pub struct Frame {
     graph: GraphId,
     slots: Vec<Option<Tensor>>,
+    /// No less than the bytes in `slots`: what was last counted, and all that was written since.
+    held: usize,
 }
 
 impl Frame {
     pub fn get(&self, value: ValueId) -> Option<&Tensor> {
         self.slots[value.index()].as_ref()
+    }
+
+    fn put(&mut self, value: ValueId, tensor: Tensor) -> Result<()> {
+        self.held += tensor.owned_bytes();
+        self.slots[value.index()] = Some(tensor);
+        if self.held > limits::LIVE_BYTES {
+            self.held = self.slots.iter().flatten().map(Tensor::owned_bytes).sum();
+        }
+        ensure!(
+            self.held <= limits::LIVE_BYTES,
+            "the tensors in use are past the limit of {} GiB; try a smaller batch",
+            limits::LIVE_BYTES >> 30
+        );
+        Ok(())
     }
 }
 
@@ -158,11 +174,12 @@ impl Program {
             ids.len(),
             inputs.len()
         );
-        let mut frame = Frame { graph, slots: vec![None; self.model[graph].value_count()] };
+        let mut frame =
+            Frame { graph, slots: vec![None; self.model[graph].value_count()], held: 0 };
         for (&id, mut tensor) in ids.iter().zip(inputs) {
             check_type(&self.model[graph][id], &tensor)?;
             observer.value(graph, id, &mut tensor)?;
-            frame.slots[id.index()] = Some(tensor);
+            frame.put(id, tensor)?;
         }
         Ok(frame)
     }
@@ -254,7 +271,7 @@ impl Program {
         for (&output, mut tensor) in outputs.iter().zip(&mut results) {
             check_type(&graph[output], &tensor)?;
             observer.value(id, output, &mut tensor)?;
-            frame.slots[output.index()] = Some(tensor);
+            frame.put(output, tensor)?;
         }
         // An operator that only reads a variable returns no new state for it.
         let states: Vec<_> = step

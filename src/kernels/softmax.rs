@@ -3,7 +3,7 @@
 use super::broadcast::BLOCK;
 use super::elementary::exp;
 use super::fixed_math::{Rescale, exp_of_negative, logarithm, long_rounding_shift, reciprocal};
-use super::lanes::{fold, larger};
+use super::lanes::{self, fold, larger};
 use super::simd::vectorized;
 use super::tables::{Interpolated, Precision};
 use crate::numeric::Codes;
@@ -134,17 +134,20 @@ impl Softmax16 {
 
     pub fn probabilities(&self, values: &mut [i32], width: usize) {
         for row in values.chunks_exact_mut(width) {
-            let (peak, mut sum) = (fold(row, i32::MIN, |x| x, i32::max), 0);
+            let (peak, to_exponent) = (fold(row, i32::MIN, |x| x, i32::max), self.to_exponent);
+            lanes::update(row, move |x| to_exponent.apply(x.wrapping_sub(peak)));
+            let mut sum = 0;
             for x in row.iter_mut() {
-                *x = self.exponential.at(self.to_exponent.apply(*x - peak));
+                *x = self.exponential.at(*x);
                 sum += i64::from(*x);
             }
             let top_bit = sum.max(2).ilog2();
             let mantissa = (((sum << 17) >> top_bit) + 1) >> 1;
             let share = i64::from(self.inverse.at(mantissa as i32 - 98304));
-            for x in row {
-                *x = ((i64::from(*x) * share + (1 << (top_bit - 1))) >> top_bit).min(32767) as i32;
-            }
+            let half = 1 << (top_bit - 1);
+            lanes::update(row, move |x| {
+                ((i64::from(x) * share + half) >> top_bit).min(32767) as i32
+            });
         }
     }
 }

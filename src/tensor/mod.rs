@@ -132,6 +132,11 @@ impl Tensor {
             .map_err(|error| invalid!("{error}"))
     }
 
+    /// The memory that dropping the tensor is sure to free.
+    pub(crate) fn owned_bytes(&self) -> usize {
+        if let Storage::Owned { len, .. } = self.storage { len } else { 0 }
+    }
+
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         if let Storage::Shared(bytes) = &self.storage {
             self.storage =

@@ -9,16 +9,22 @@ use memmap2::{Mmap, MmapOptions};
 
 use super::pool::Buffer;
 use crate::error::{Context, Result, ensure};
+use crate::limits;
 
 /// The contents of a file: mapped if it is a regular one, read if it is a pipe.
 pub fn map_file(path: &Path) -> Result<Bytes> {
     let open = || -> Result<Bytes> {
-        let mut file = File::open(path)?;
+        let file = File::open(path)?;
         let metadata = file.metadata()?;
         ensure!(!metadata.is_dir(), "this is a folder, not a file");
         if !metadata.is_file() {
             let mut bytes = Vec::new();
-            file.read_to_end(&mut bytes)?;
+            file.take(limits::PIPED_BYTES + 1).read_to_end(&mut bytes)?;
+            ensure!(
+                bytes.len() as u64 <= limits::PIPED_BYTES,
+                "a pipe may bring at most {} GiB; save it to a file first",
+                limits::PIPED_BYTES >> 30
+            );
             return Ok(bytes.into());
         }
         // SAFETY: the map is read-only, and this program replaces files by renaming, never in
