@@ -76,6 +76,13 @@ fn named_recipes_reach_the_operators_that_take_them() {
 }
 
 #[test]
+fn static_int4_reaches_operators_without_weights() {
+    let int4 = form(Int8, 4, Channel);
+    let recipe = written(&[(".*", "*", int4)]).unwrap();
+    assert_eq!(forms(&recipe, &network()), [int4, FLOAT, FLOAT, bare(Int8), int4]);
+}
+
+#[test]
 fn precedence_goes_by_groups_of_one_pattern() {
     let [w8, w4] = [8, 4].map(|bits| form(Dynamic, bits, Channel));
     let cases: [(&[_], _); 5] = [

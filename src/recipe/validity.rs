@@ -104,12 +104,12 @@ fn accepts(
     let among = |codes: &[Op]| code.is_some_and(|code| codes.contains(&code));
     let sound_activations = config.activations.as_ref().is_none_or(|numbers| {
         let sound = match numbers.dtype {
-            Kind::Uint => code.is_none() && !numbers.symmetric && stored == W::Int8,
+            Kind::Uint => code.is_none() && !numbers.symmetric,
             _ => numbers.symmetric || compute == Int8,
         };
         sound && numbers.granularity().is_ok_and(|found| found == Granularity::Tensor)
     });
-    let sound_weights = config.weights.symmetric || compute == Float;
+    let sound_weights = config.weights.symmetric || compute == Float || !among(LAYERS);
     let listed = match (compute, stored, granularity) {
         (Dynamic, W::Int4, Granularity::Block(_)) => among(&[DENSE, TABLE]),
         (Dynamic, W::Int2, Granularity::Block(_)) => among(&[DENSE]),
@@ -117,9 +117,10 @@ fn accepts(
         (Dynamic | Float, W::Int8, _) => among(LAYERS),
         (Dynamic, ..) => among(&[DENSE, Op::CONV_2D, TABLE]),
         (Float, W::Int4, _) => among(&[DENSE, Op::CONV_2D, Op::BATCH_MATMUL, TABLE]),
-        (Int8 | Int16, W::Int4, _) => code.is_none() || among(&[DENSE, Op::CONV_2D]),
-        (Int8, W::Int8, _) => !among(&[TABLE]),
-        (Int16, W::Int8, _) => !among(&[TABLE]) && !among(INT8_ONLY),
+        // An operator without weights takes any that are not in blocks.
+        (Int8 | Int16, ..) if !among(LAYERS) => compute == Int8 || !among(INT8_ONLY),
+        (Int8 | Int16, W::Int8, _) => !among(&[TABLE]),
+        (Int8 | Int16, W::Int4, _) => among(&[DENSE, Op::CONV_2D]),
         _ => false,
     };
     sound_activations && sound_weights && listed && config.explicit_dequantize == (compute == Float)
