@@ -65,9 +65,10 @@ pub fn run(
     progress: &dyn Progress,
     mut each: impl FnMut(&str, Tensor) -> Result<()> + Send,
 ) -> Result<RunSummary> {
-    let model = file.import()?;
+    let (model, chosen) = file.import_chosen()?;
     let (feeds, program) = (data.feeds(&model)?, Program::new(&model, options.kernels));
-    let mut summary = RunSummary::default();
+    let mut summary =
+        RunSummary { outputs: Vec::new(), notices: chosen.notice.into_iter().collect() };
     progress.begin("Running", feeds.iter().map(|feed| feed.len()).sum());
     for feed in &feeds {
         let (entry, first) = (&feed.entry, summary.outputs.len());

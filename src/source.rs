@@ -4,26 +4,46 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use crate::error::{Error, Result, invalid};
+use crate::error::{Context, Error, Result, invalid};
+use crate::tflite::Bundle;
 use crate::{ir, schema, tensor, tflite};
 
-/// The bytes of a `.tflite` file. Clones share them.
+/// The bytes of a `.tflite` file or a `.litertlm` bundle. Clones share them.
 #[derive(Clone)]
 pub struct ModelFile {
     bytes: Bytes,
     path: Option<PathBuf>,
+    section: Option<String>,
+}
+
+/// Which of a bundle's models was imported.
+#[derive(Default)]
+pub(crate) struct Choice {
+    pub name: Option<String>,
+    /// Set if there were several, and the user named none.
+    pub notice: Option<String>,
 }
 
 impl ModelFile {
     /// Maps a file into memory. Its contents are verified when a job reads them.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Ok(Self { bytes: tensor::map_file(path)?, path: Some(path.to_owned()) })
+        Ok(Self { bytes: tensor::map_file(path)?, path: Some(path.to_owned()), section: None })
     }
 
     /// A model that is already in memory.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Self {
-        Self { bytes: bytes.into(), path: None }
+        Self { bytes: bytes.into(), path: None, section: None }
+    }
+
+    /// Says which model of a bundle to run, check or inspect: by its type, such as
+    /// `tf_lite_embedder`, or by the position of its section. The default is the largest.
+    pub fn section(self, section: Option<String>) -> Self {
+        Self { section, ..self }
+    }
+
+    pub(crate) fn or_section(&self, section: Option<String>) -> Self {
+        self.clone().section(self.section.clone().or(section))
     }
 
     /// The whole file.
@@ -42,6 +62,32 @@ impl ModelFile {
             None => tflite::import(&self.bytes),
         }
         .map_err(|error| self.blame(error))
+    }
+
+    /// The model to run or describe, which may be one of a bundle's, and which that is.
+    pub(crate) fn import_chosen(&self) -> Result<(ir::Model, Choice)> {
+        if !Bundle::is_one(&self.bytes) {
+            return Ok((self.import()?, Choice::default()));
+        }
+        let choose = || {
+            let sections = Bundle::parse(&self.bytes)?.sections.into_iter().enumerate();
+            let models: Vec<_> = sections
+                .filter(|(_, section)| section.is_model)
+                .map(|(at, s)| (at.to_string(), s.model_type.unwrap_or(at.to_string()), s.bytes))
+                .collect();
+            let all = models.iter().map(|(_, name, _)| &**name).collect::<Vec<_>>().join(", ");
+            let chosen = match &self.section {
+                Some(wanted) => models.iter().find(|(at, name, _)| [at, name].contains(&wanted)),
+                None => models.iter().max_by_key(|(.., bytes)| bytes.len()),
+            };
+            let (_, name, bytes) =
+                chosen.ok_or_else(|| invalid!("the bundle has no such model; it has [{all}]"))?;
+            let notice = format!("this is the bundle's model {name}; --section takes any of {all}");
+            let model = tflite::import(bytes).at(|| name)?;
+            let notice = (self.section.is_none() && models.len() > 1).then_some(notice);
+            Ok((model, Choice { name: Some(name.clone()), notice }))
+        };
+        choose().map_err(|error| self.blame(error))
     }
 
     /// Names this file in an error.

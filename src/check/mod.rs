@@ -22,8 +22,10 @@ pub use scores::{
 use crate::data::Data;
 use crate::error::{Result, ensure};
 use crate::interpreter::Program;
+use crate::ir::{Model, Value};
 use crate::progress::Progress;
 use crate::run::RunOptions;
+use crate::schema::{BuiltinOperator, FullyConnectedOptions};
 use crate::source::ModelFile;
 use pair::{Pair, Side};
 
@@ -59,7 +61,9 @@ pub fn check(
     options: &CheckOptions,
     progress: &dyn Progress,
 ) -> Result<Check> {
-    let models = [reference.import()?, candidate.import()?];
+    let (original, chosen) = reference.import_chosen()?;
+    // Quantizing can change which of a bundle's models is the largest.
+    let models = [original, candidate.or_section(chosen.name).import_chosen()?.0];
     ensure!(
         !data.is_empty(),
         "a check needs data: give --data, or --random N for a smoke test that proves little"
@@ -71,6 +75,7 @@ pub fn check(
     let mut check = Check {
         reference_bytes: reference.bytes().len().into(),
         candidate_bytes: candidate.bytes().len().into(),
+        notices: chosen.notice.into_iter().collect(),
         ..Check::default()
     };
     let mut signatures = Vec::new();
@@ -97,6 +102,11 @@ pub fn check(
             data.random.is_some(),
             "random inputs show that the models run, not how accurate they are",
         ),
+        (
+            models.iter().any(has_symmetric_dynamic_layers),
+            "some dynamic-range layers quantize their inputs symmetrically; XNNPACK never does, and \
+             is often a few dB more accurate than these figures",
+        ),
         (unchecked > 0, "the data covers only some of the model's signatures"),
         (has_labels && best_accuracy.is_none(), "no output has the labels' classes"),
         (
@@ -107,4 +117,16 @@ pub fn check(
     ];
     check.notices.extend(notices.iter().filter(|(due, _)| *due).map(|(_, text)| text.to_string()));
     Ok(check)
+}
+
+fn has_symmetric_dynamic_layers(model: &Model) -> bool {
+    model.graphs.iter().any(|graph| {
+        graph.nodes().any(|(_, node)| {
+            let input = |position| node.input(position).map(|id| &graph[id]);
+            node.code == BuiltinOperator::FULLY_CONNECTED
+                && input(0).is_some_and(Value::is_float)
+                && input(1).is_some_and(Value::is_quantized)
+                && !node.options::<FullyConnectedOptions>().asymmetric_quantize_inputs
+        })
+    })
 }

@@ -25,6 +25,9 @@ pub struct Args {
     /// Write a web page of the results, with the error of each layer
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
+    /// The model to use in a .litertlm bundle, by type or position [default: the largest]
+    #[arg(long, value_name = "NAME")]
+    section: Option<String>,
     #[command(flatten)]
     options: CheckOptions,
     #[command(flatten)]
@@ -32,7 +35,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, console: &Console) -> Result<Status> {
-    let (reference, candidate) = (ModelFile::open(&args.float)?, ModelFile::open(&args.quantized)?);
+    let reference = ModelFile::open(&args.float)?.section(args.section);
+    let candidate = ModelFile::open(&args.quantized)?;
     let data = args.random.map_or_else(|| args.reading.data(&args.data), |n| Data::random(n, 0));
     let mut taken: Vec<_> = data.paths().chain([&*args.float, &args.quantized]).collect();
     for path in args.junit.iter().chain(&args.report) {

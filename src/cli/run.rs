@@ -16,6 +16,9 @@ pub struct Args {
     /// The .npz file to write: one array for each output, in the output's own type
     #[arg(short, long, value_name = "OUTPUTS.npz")]
     output: PathBuf,
+    /// The model to use in a .litertlm bundle, by type or position [default: the largest]
+    #[arg(long, value_name = "NAME")]
+    section: Option<String>,
     #[command(flatten)]
     options: RunOptions,
     #[command(flatten)]
@@ -23,7 +26,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, console: &Console) -> Result<Status> {
-    let (model, data) = (ModelFile::open(&args.model)?, args.reading.data(&args.data));
+    let (model, data) =
+        (ModelFile::open(&args.model)?.section(args.section), args.reading.data(&args.data));
     console.claim_output(&args.output, data.paths().chain(model.path()))?;
     let summary = run_to_npz(&model, &data, &args.options, console, &args.output)?;
     console.notices(&summary.notices);

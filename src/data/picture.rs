@@ -47,6 +47,8 @@ fn damaged(error: impl std::fmt::Display) -> Error {
 fn decode(file: &[u8]) -> Result<(DynamicImage, Orientation)> {
     let mut reader = ImageReader::new(Cursor::new(file)).with_guessed_format()?;
     ensure!(reader.format().is_some(), "it is not a JPEG, PNG, WebP or BMP image");
+    // The decoder would paint the missing part grey.
+    ensure!(!is_truncated_jpeg(file), "the image is truncated");
     let mut bounds = Limits::default();
     // A pixel has up to four channels of 16 bits.
     bounds.max_alloc = Some(8 * limits::IMAGE_PIXELS);
@@ -60,6 +62,18 @@ fn decode(file: &[u8]) -> Result<(DynamicImage, Orientation)> {
     );
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
     Ok((DynamicImage::from_decoder(decoder).map_err(damaged)?, orientation))
+}
+
+/// Whether no end marker follows the headers, which may hold a whole thumbnail.
+fn is_truncated_jpeg(file: &[u8]) -> bool {
+    const START_OF_SCAN: u8 = 0xda;
+    let Some(mut rest) = file.strip_prefix(b"\xff\xd8") else { return false };
+    while let &[0xff, marker @ 0xc0..=0xfe, high, low, ..] = rest
+        && marker != START_OF_SCAN
+    {
+        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    !rest.windows(2).rev().any(|marker| marker == b"\xff\xd9")
 }
 
 fn size_of_image(image: &DynamicImage) -> [usize; 2] {

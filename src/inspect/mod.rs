@@ -43,6 +43,8 @@ pub struct Inspection {
     pub unknown_operators: Vec<String>,
     /// The back ends that no breach hurts.
     pub runs_on: Vec<&'static str>,
+    /// What the user should know about how the file was read.
+    pub notices: Vec<String>,
 }
 
 /// One way to call a model.
@@ -141,7 +143,7 @@ fn by_name<S: Serializer>(backends: &Backends, serializer: S) -> Result<S::Ok, S
 ///
 /// If the file is not a valid model.
 pub fn inspect(file: &ModelFile) -> Result<Inspection> {
-    let model = file.import()?;
+    let (model, chosen) = file.import_chosen()?;
     let (layers, breaches) = (layers(&model), breaches(&model));
     let signatures = model.entries().into_iter().map(|entry| {
         let borders =
@@ -172,6 +174,7 @@ pub fn inspect(file: &ModelFile) -> Result<Inspection> {
         unknown_operators: unknown.into_iter().collect(),
         layers,
         breaches,
+        notices: chosen.notice.into_iter().collect(),
     })
 }
 

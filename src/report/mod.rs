@@ -79,9 +79,9 @@ impl Report {
     ///
     /// # Errors
     ///
-    /// If `candidate` is not a valid model.
+    /// If either file is not a valid model.
     pub fn new(reference: &ModelFile, candidate: &ModelFile) -> Result<Self> {
-        let model = candidate.import()?;
+        let (model, _) = candidate.or_section(reference.import_chosen()?.1.name).import_chosen()?;
         let name = candidate.path().or(reference.path()).and_then(|path| path.file_name());
         let mut breaches = inspect::breaches(&model);
         breaches.retain(|breach| breach.hurts.intersects(Backends::LITERT));

@@ -98,6 +98,8 @@ fn bad_samples_are_named() {
     desk.write("short.bin", [0; 100]);
     desk.write("fine.png", picture(0, image::ImageFormat::Png));
     desk.write("cut.png", &desk.read("fine.png")[..60]);
+    let jpeg = picture(0, image::ImageFormat::Jpeg);
+    desk.write("cut.jpg", &jpeg[..jpeg.len() - 20]);
     desk.write("word.wav", "RIFF");
     let mut vast = picture(0, image::ImageFormat::Bmp);
     vast[18..26].copy_from_slice(bytemuck::cast_slice(&[30_000_u32; 2]));
@@ -109,6 +111,7 @@ fn bad_samples_are_named() {
         ("short.bin", 2, "256 bytes a sample"),
         ("fine.png", 2, "give --normalize"),
         ("cut.png --normalize 0..1", 2, "cut.png: the image cannot be decoded"),
+        ("cut.jpg --normalize 0..1", 2, "cut.jpg: the image is truncated"),
         ("vast.bmp --normalize 0..1", 2, "the limit is"),
         ("word.wav", 2, "not a waveform"),
         ("test.npz --normalize imagenet", 0, "used as they are"),
