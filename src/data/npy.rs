@@ -12,7 +12,7 @@ use super::array::{Array, Spool};
 use crate::error::{Error, Result, ensure, invalid, unsupported};
 use crate::limits;
 use crate::schema::TensorType as T;
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::Shape;
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 /// Far more than the header of any array of plain numbers.

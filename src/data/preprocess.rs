@@ -32,9 +32,7 @@ pub struct Normalization {
 }
 
 impl Normalization {
-    pub(super) const NONE: Self = Self { mean: [0.0; 3], std: [1.0; 3] };
-    pub(super) const IMAGENET: Self =
-        Self { mean: [123.675, 116.28, 103.53], std: [58.395, 57.12, 57.375] };
+    const IMAGENET: Self = Self { mean: [123.675, 116.28, 103.53], std: [58.395, 57.12, 57.375] };
 
     /// Takes one number for all channels or one for each. They must be finite, and `std` positive.
     pub fn new(mean: &[f32], std: &[f32]) -> Option<Self> {
