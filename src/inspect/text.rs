@@ -61,7 +61,7 @@ impl Inspection {
             names => writeln!(f, "\nRuns on: {}", names.join(", "))?,
         }
         if let Some(version) = &self.min_runtime_version {
-            writeln!(f, "Oldest runtime: {}", Printable(version))?;
+            writeln!(f, "Oldest runtime, by its metadata: {}", Printable(version))?;
         }
         if !self.unknown_operators.is_empty() {
             writeln!(f, "Not judged: {}", Printable(&self.unknown_operators.join(", ")))?;
