@@ -46,7 +46,12 @@ def recipes() -> Iterator[bytes]:
 
 
 def main() -> None:
-    corpora = {"model": models(), "bundle": [bundle(next(models()))], "recipe": recipes()}
+    corpora = {
+        "model": models(),
+        "bundle": [bundle(next(models()))],
+        "recipe": recipes(),
+        "ranges": [b'{"model_qsvs": {"x": {"min": [[-Infinity]], "max": [1.5]}}}'],
+    }
     for target, files in corpora.items():
         folder = HERE / "corpus" / target
         folder.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,11 @@ pub const CONSTANT_ELEMENTS: usize = 1 << 34;
 pub const TENSOR_BYTES: usize = if cfg!(fuzzing) { 1 << 20 } else { 4 << 30 };
 /// Bytes of the computed tensors that one call of a graph holds at once.
 pub const LIVE_BYTES: usize = 4 * TENSOR_BYTES;
+/// How many times the largest tensor that a graph declares a computed one may be, where the file
+/// fixes all shapes. The excess is for scratch in wider types.
+pub const GROWTH: usize = 16;
+/// Bytes of a tensor that is allowed whatever the graph declares.
+pub const UNDECLARED_BYTES: usize = 32 << 20;
 /// Points of one Fourier transform, along one axis.
 pub const FOURIER_LENGTH: usize = 1 << 24;
 /// Tensors in a model, and operators in a model.

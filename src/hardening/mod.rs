@@ -7,6 +7,8 @@
 mod campaign;
 #[cfg(test)]
 mod mutate;
+#[cfg(test)]
+mod refusals;
 
 use std::hint::black_box;
 
@@ -63,4 +65,9 @@ pub fn recipe(bytes: &[u8]) -> Result<()> {
     Recipe::from_json(&recipe.to_json()).expect("what was written can be read");
     let digits = ModelFile::from_bytes(&include_bytes!("../../models/digits/model.tflite")[..]);
     recipe.for_section(Some("default")).unwrap_or(&recipe).resolve(&digits.import()?).map(drop)
+}
+
+/// Reads the statistics that litert-quantizer saves.
+pub fn ranges(bytes: &[u8]) -> Result<()> {
+    crate::recipe::calibration_ranges(bytes).map(drop)
 }

@@ -147,6 +147,12 @@ impl Found {
             || descriptor.scales == Scales::Selected
             || matches!(site.node.code, Op::QUANTIZE | Op::DEQUANTIZE);
         self.add(is_legacy && !is_exempt, B::MICRO & runs, "there is no kernel for uint8");
+        for dtype in data.iter().map(|value| value.dtype) {
+            let is_usual = matches!(dtype, T::FLOAT32 | T::INT8 | T::INT16);
+            let lacks = !is_usual && descriptor.micro_types.is_some_and(|t| !t.contains(&dtype));
+            let name = dtype.to_string().to_lowercase();
+            self.add(lacks, B::MICRO & runs, format_args!("there is no kernel for {name}"));
+        }
         self.add(!is_legacy, B::ETHOS_U - runs, "the NPU leaves it to the CPU");
     }
 
@@ -163,7 +169,8 @@ impl Found {
         let coded = || data.iter().chain(&outputs).filter(|value| value.is_quantized());
         let affines: Vec<_> = coded().filter_map(|value| value.affine()).collect();
         self.add(coded().count() > affines.len(), B::ALL, "it takes one scale for a whole tensor");
-        let is_shifted = affines.iter().any(|affine| affine.zero_point != 0);
+        let mut wide = coded().filter(|value| value.dtype == T::INT16);
+        let is_shifted = wide.any(|value| value.affine().is_some_and(|a| a.zero_point != 0));
         let must_centre = compute == Compute::Int16 && site.node.code != Op::QUANTIZE;
         self.add(must_centre && is_shifted, B::ALL, "int16 needs the zero point 0");
         let Some(output) = outputs.first().and_then(|value| value.affine()) else { return };

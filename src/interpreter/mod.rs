@@ -68,6 +68,7 @@ pub struct Frame {
     slots: Vec<Option<Tensor>>,
     /// No less than the bytes in `slots`: what was last counted, and all that was written since.
     held: usize,
+    ceiling: Option<usize>,
 }
 
 impl Frame {
@@ -174,8 +175,14 @@ impl Program {
             ids.len(),
             inputs.len()
         );
-        let mut frame =
-            Frame { graph, slots: vec![None; self.model[graph].value_count()], held: 0 };
+        let as_declared =
+            ids.iter().zip(&inputs).all(|(&id, x)| self.model[graph][id].shape[..] == *x.shape());
+        let mut frame = Frame {
+            graph,
+            slots: vec![None; self.model[graph].value_count()],
+            held: 0,
+            ceiling: self.schedules[graph.index()].ceiling.filter(|_| as_declared),
+        };
         for (&id, mut tensor) in ids.iter().zip(inputs) {
             check_type(&self.model[graph][id], &tensor)?;
             observer.value(graph, id, &mut tensor)?;
@@ -194,7 +201,10 @@ impl Program {
         observer: &mut dyn Observer,
     ) -> Result<()> {
         let step = &self.schedules[frame.graph.index()].steps[position];
-        self.run_step(worker, frame, step, observer).at(|| self.place(frame.graph, step))
+        let outer = std::mem::replace(&mut worker.pool.ceiling, frame.ceiling);
+        let outcome = self.run_step(worker, frame, step, observer);
+        worker.pool.ceiling = outer;
+        outcome.at(|| self.place(frame.graph, step))
     }
 
     /// Ends a call, and returns the graph's outputs.

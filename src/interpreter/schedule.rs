@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use crate::error::{Result, unsupported};
 use crate::ir::{Graph, NodeId, Value, ValueId};
+use crate::limits;
 use crate::ops::Kernel;
 use crate::schema::TensorType;
 use crate::tensor::{Pool, Tensor};
@@ -13,6 +14,8 @@ pub struct Schedule {
     pub steps: Vec<Step>,
     /// For each output of the graph, whether no later output is the same value.
     pub last_mention: Vec<bool>,
+    /// The most bytes of any tensor, if the inputs have the shapes that the file declares.
+    pub ceiling: Option<usize>,
     constants: Vec<OnceLock<Result<Tensor>>>,
 }
 
@@ -52,7 +55,8 @@ impl Schedule {
             steps.push(Step { node: id, kernel: OnceLock::new(), moved, dead, variables });
         }
         steps.reverse();
-        Self { steps, last_mention, constants: graph.values().map(|_| OnceLock::new()).collect() }
+        let constants = graph.values().map(|_| OnceLock::new()).collect();
+        Self { steps, last_mention, ceiling: ceiling(graph), constants }
     }
 
     /// The contents of a value that no node has written.
@@ -62,6 +66,17 @@ impl Schedule {
             .as_ref()
             .map_err(Clone::clone)
     }
+}
+
+/// One damaged number in a padding or a shape can ask for gigabytes, and hours of work on them.
+/// Declared shapes show that up, unless they are left open for more than the size of the batch.
+fn ceiling(graph: &Graph) -> Option<usize> {
+    let is_batched = graph.inputs.iter().any(|&input| !graph[input].has_static_shape());
+    let bytes = |(_, value): (_, &Value)| {
+        let is_open = value.shape_signature.iter().skip(is_batched.into()).any(|&axis| axis == -1);
+        (!is_open).then(|| value.len().saturating_mul(size_of::<f32>() * limits::GROWTH))
+    };
+    graph.values().map(bytes).try_fold(limits::UNDECLARED_BYTES, |most, b| Some(most.max(b?)))
 }
 
 fn initial(value: &Value) -> Result<Tensor> {

@@ -19,7 +19,7 @@ use crate::schema::{BuiltinOperator as Op, BuiltinOptions, TensorType};
 use crate::target::{Backends as B, Rounding};
 
 const fn binary(code: Op, prepare: fn(&Site) -> Result<Kernel>) -> Descriptor {
-    Descriptor::new(code, prepare).data(BOTH)
+    Descriptor::new(code, prepare).data(BOTH).micro_types(&[TensorType::INT32])
 }
 
 const fn sum(code: Op, prepare: fn(&Site) -> Result<Kernel>, int16: Version) -> Descriptor {
@@ -40,6 +40,7 @@ const fn sum(code: Op, prepare: fn(&Site) -> Result<Kernel>, int16: Version) -> 
 const fn extremum(code: Op, prepare: fn(&Site) -> Result<Kernel>) -> Descriptor {
     binary(code, prepare)
         .scales(Scales::Selected)
+        .micro_types(&[TensorType::INT32, TensorType::INT64])
         .float(B::CPU)
         .int8(B::ALL, v(2, 1, 14))
         .int16(B::ALL, v(4, 2, 3))
@@ -74,11 +75,12 @@ pub const OPERATORS: &[Descriptor] = &[
     extremum(Op::MAXIMUM, maximum),
     extremum(Op::MINIMUM, minimum),
     binary(Op::POW, power).fragile("powers span too wide a range"),
-    binary(Op::FLOOR_DIV, floor_divide).float(B::CPU),
-    binary(Op::FLOOR_MOD, floor_modulo).float(B::CPU),
+    binary(Op::FLOOR_DIV, floor_divide).float(B::CPU).micro_types(&[]),
+    binary(Op::FLOOR_MOD, floor_modulo).float(B::CPU).micro_types(&[]),
     binary(Op::ATAN2, |site| float_pairs(site, libm::atan2f)),
     Descriptor::new(Op::ADD_N, add_all)
         .data(Operands::All)
+        .micro_types(&[])
         .float(B::CPU)
         .int8(B::MICRO, Version::FIRST)
         .refusals(|site, _| Accumulator::refusals(site, Operands::All, site.node.inputs.len())),

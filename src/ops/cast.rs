@@ -4,6 +4,7 @@ use bytemuck::{Pod, cast_slice_mut};
 use half::{bf16, f16};
 use num_complex::Complex32;
 
+use super::elementwise::breach_if;
 use super::{Descriptor, Kernel, Operand, Operands, Site, kernel, single};
 use crate::error::Result;
 use crate::kernels::broadcast::BLOCK;
@@ -12,7 +13,13 @@ use crate::schema::{BuiltinOperator as Op, TensorType as T};
 use crate::target::Backends;
 use crate::tensor::{Pool, Tensor};
 
-pub const OPERATORS: &[Descriptor] = &[Descriptor::new(Op::CAST, cast).float(Backends::CPU)];
+pub const OPERATORS: &[Descriptor] =
+    &[Descriptor::new(Op::CAST, cast).float(Backends::CPU).breaches(|site| {
+        let known = [T::FLOAT32, T::INT8, T::INT16, T::INT32, T::UINT32, T::BOOL];
+        let mut ends = site.input(0).into_iter().chain(site.output(0));
+        let unknown = ends.any(|value| !known.contains(&value.dtype));
+        breach_if(unknown, Backends::MICRO, "there is no kernel for these types")
+    })];
 
 /// Codes are converted as they are, with no regard to scales.
 fn cast(site: &Site) -> Result<Kernel> {

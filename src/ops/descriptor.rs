@@ -27,6 +27,8 @@ pub struct Descriptor {
     pub int8: Backends,
     /// Who computes the int16 form correctly.
     pub int16: Backends,
+    /// The types of data that TFLite Micro takes besides float32, int8 and int16, where known.
+    pub micro_types: Option<&'static [TensorType]>,
     /// The back ends that fail this particular node in the given integer form, and why. It is
     /// asked of the float node, so it goes by shapes and options.
     pub refusals: fn(&Site, Compute) -> Vec<Breach>,
@@ -133,6 +135,7 @@ impl Descriptor {
             float: Backends::LITERT,
             int8: Backends::NONE,
             int16: Backends::NONE,
+            micro_types: None,
             refusals: |_, _| Vec::new(),
             least_output_scale: |_, _| 0.0,
             fragile: None,
@@ -151,6 +154,7 @@ impl Descriptor {
         data: Operands => data;
         scales: Scales => scales;
         float: Backends => float;
+        micro_types: &'static [TensorType] => Some(micro_types);
         refusals: fn(&Site, Compute) -> Vec<Breach> => refusals;
         least_output_scale: fn(&[f32], Compute) -> f32 => least_output_scale;
         fragile: &'static str => Some(fragile);

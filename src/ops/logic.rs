@@ -28,7 +28,10 @@ const fn comparison(code: Op, int16_version: Version) -> Descriptor {
 }
 
 const fn selection(code: Op) -> Descriptor {
-    Descriptor::new(code, select).data(Operands::At(&[1, 2])).scales(Scales::Selected)
+    Descriptor::new(code, select)
+        .data(Operands::At(&[1, 2]))
+        .scales(Scales::Selected)
+        .micro_types(&[])
 }
 
 const NOT_ON_REFERENCE: B = B::BUILTIN.union(B::XNNPACK);

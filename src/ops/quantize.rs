@@ -23,7 +23,7 @@ pub const OPERATORS: &[Descriptor] = &[
             Ok(output) if output.dtype == T::INT16 => v(2, 1, 15),
             _ => v(1, 1, 14),
         })
-        .breaches(|site| site.output(0).map(storage_breaches).unwrap_or_default()),
+        .breaches(quantize_breaches),
     Descriptor::new(Op::DEQUANTIZE, dequantize)
         .float(B::CPU)
         .int8(B::CPU, v(2, 1, 14))
@@ -48,6 +48,14 @@ fn is_per_channel(value: &Value) -> bool {
 
 fn has_details(value: &Value) -> bool {
     value.quantization.as_ref().is_some_and(|quantization| quantization.details != Details::None)
+}
+
+fn quantize_breaches(site: &Site) -> Vec<Breach> {
+    let (Ok(input), Ok(output)) = (site.input(0), site.output(0)) else { return Vec::new() };
+    let types = [input.dtype, output.dtype];
+    let legacy = types.contains(&T::UINT8) && !types.contains(&T::INT8);
+    let legacy = breach_if(legacy, B::MICRO, "uint8 converts only to and from int8");
+    [legacy, storage_breaches(output)].concat()
 }
 
 fn storage_breaches(stored: &Value) -> Vec<Breach> {

@@ -17,6 +17,7 @@ use crate::tensor::{Element, Pool, Shape, Tensor, element_count};
 const fn extremum(code: Op, prepare: fn(&Site) -> Result<Kernel>) -> Descriptor {
     Descriptor::new(code, prepare)
         .scales(Scales::Selected)
+        .micro_types(&[])
         .float(B::CPU)
         .int8(B::CPU, v(2, 1, 14))
         .int16(B::LITERT, v(3, 2, 5))
@@ -24,12 +25,14 @@ const fn extremum(code: Op, prepare: fn(&Site) -> Result<Kernel>) -> Descriptor 
 
 pub const OPERATORS: &[Descriptor] = &[
     Descriptor::new(Op::MEAN, sum)
+        .micro_types(&[])
         .float(B::CPU)
         .int8(B::ALL, v(2, 1, 14))
         .int16(B::ALL, v(3, 2, 4))
         .refusals(sum_refusals),
     // The reference kernel reads signed codes as unsigned.
     Descriptor::new(Op::SUM, sum)
+        .micro_types(&[])
         .float(B::CPU)
         .int8(B::CPU.difference(B::REFERENCE), v(2, 1, 15))
         .int16(B::CPU.difference(B::REFERENCE), v(2, 1, 15))

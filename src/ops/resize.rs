@@ -18,6 +18,7 @@ pub const OPERATORS: &[Descriptor] = &[
         .form_version(|site| if alignment(site).1 { v(3, 2, 2) } else { Version::FIRST }),
     Descriptor::new(Op::RESIZE_NEAREST_NEIGHBOR, nearest)
         .scales(Scales::Selected)
+        .micro_types(&[])
         .float(B::CPU)
         .int8(B::ALL, v(2, 1, 14))
         .int16(B::ALL, v(4, 2, 4))

@@ -14,6 +14,7 @@ use crate::tensor::{Element, Shape, element_count};
 
 const fn position(code: Op, int8: B) -> Descriptor {
     Descriptor::new(code, arg_extremum)
+        .micro_types(&[])
         .float(B::CPU)
         .int8(int8, v(2, 1, 14))
         .breaches(|site| {
@@ -30,6 +31,7 @@ pub const OPERATORS: &[Descriptor] = &[
     }),
     position(Op::ARG_MIN, B::CPU),
     Descriptor::new(Op::CUMSUM, cumulative_sum)
+        .micro_types(&[])
         .float(B::CPU)
         .int8(B::MICRO, Version::FIRST)
         .refusals(cumulative_sum_refusals),

@@ -15,9 +15,13 @@ const NOT_ON_REFERENCE: B = B::CPU.difference(B::REFERENCE);
 const STEEP_AT_ZERO: &str = "it magnifies the rounding error of small values";
 
 pub const OPERATORS: &[Descriptor] = &[
-    Descriptor::new(Op::ABS, abs).float(B::CPU).int8(B::ALL, v(2, 2, 4)).int16(B::ALL, v(3, 2, 5)),
+    Descriptor::new(Op::ABS, abs)
+        .float(B::CPU)
+        .micro_types(&[])
+        .int8(B::ALL, v(2, 2, 4))
+        .int16(B::ALL, v(3, 2, 5)),
     // The integer kernels of the runtimes negate the code, and ignore scales and zero points.
-    Descriptor::new(Op::NEG, negate).float(B::CPU),
+    Descriptor::new(Op::NEG, negate).float(B::CPU).micro_types(&[]),
     Descriptor::new(Op::SIGN, sign),
     Descriptor::new(Op::SQUARE, |site| floats(site, |x| x * x))
         .float(B::CPU)

@@ -44,6 +44,8 @@ impl AsMut<[u8]> for Buffer {
 #[derive(Default)]
 pub struct Pool {
     free: Vec<Buffer>,
+    /// The most bytes that a tensor can plausibly need, where that is known.
+    pub ceiling: Option<usize>,
 }
 
 impl Pool {
@@ -61,6 +63,11 @@ impl Pool {
             "a tensor of shape {shape:?} is past the limit of {} GiB or {} axes",
             limits::TENSOR_BYTES >> 30,
             limits::RANK
+        );
+        ensure!(
+            self.ceiling.is_none_or(|ceiling| len <= ceiling),
+            "it needs a tensor of shape {shape:?}, far larger than any that the file declares; \
+             the file may be damaged"
         );
         let lines = len.div_ceil(LINE);
         // The last one that fits is the likeliest to be in cache.
