@@ -6,7 +6,7 @@ use crate::error::{Result, ensure, unsupported};
 use crate::ir::{Graph, NodeId, Value};
 use crate::numeric::{Affine, Codes, Range};
 use crate::ops::movement::integer_tensor;
-use crate::ops::{Breach, Compute, Site};
+use crate::ops::{Breach, Compute, Site, descriptor};
 use crate::schema::{BuiltinOptions, TensorType};
 use crate::target::Backends;
 use crate::tensor::Pool;
@@ -134,7 +134,8 @@ impl<'a> Lowering<'a> {
         self.graph[self.node].intermediates = ids;
     }
 
-    /// Writes the form with float data, and int8 weights at the given positions.
+    /// Writes the form with float data, and int8 weights at the given positions. A node that LiteRT
+    /// would compute wrongly in that form stays as it is.
     pub fn hybrid(
         mut self,
         compute: Compute,
@@ -145,6 +146,10 @@ impl<'a> Lowering<'a> {
             Compute::Float => return Ok(()),
             Compute::Dynamic => {}
             Compute::Int8 | Compute::Int16 => return Err(unsupported!("it has no integer form")),
+        }
+        let refusals = descriptor(self.site().node).map(|d| (d.refusals)(&self.site(), compute));
+        if refusals.iter().flatten().any(|refusal| refusal.hurts.intersects(Backends::LITERT)) {
+            return Ok(());
         }
         for position in weights {
             self.weights(position, TensorType::INT8, 0.0)?;

@@ -105,7 +105,9 @@ def make_sparse(values: np.ndarray, block: int) -> Callable[[Any], None]:
         result.denseSize = size
         if vectors:
             result.format = schema.DimensionType.SPARSE_CSR
-            result.arraySegmentsType = result.arrayIndicesType = schema.SparseIndexVector.Int32Vector
+            result.arraySegmentsType = result.arrayIndicesType = (
+                schema.SparseIndexVector.Int32Vector
+            )
             result.arraySegments, result.arrayIndices = schema.Int32VectorT(), schema.Int32VectorT()
             result.arraySegments.values, result.arrayIndices.values = (v.tolist() for v in vectors)
         return result

@@ -124,7 +124,12 @@ def generators() -> Iterator[Case]:
     for form in FORMS:
         yield Case("FILL", [literal([2, 3]), feed([], *form)], out(*form))
     for form, axis in product([FLOAT, INT8], [0, -1]):
-        operands = [feed([2, 3], "int32", span=(-1, 4)), literal(4), feed([], *form), feed([], *form)]
+        operands = [
+            feed([2, 3], "int32", span=(-1, 4)),
+            literal(4),
+            feed([], *form),
+            feed([], *form),
+        ]
         yield Case("ONE_HOT", operands, out(*form), options("OneHot", axis=axis))
     for dtype, numbers in ("int32", [9, -2, -3]), ("int64", [0, 4, 1]), ("float32", [0.1, 2, 0.3]):
         yield Case("RANGE", [feed([], dtype, data=x) for x in numbers], out(dtype))

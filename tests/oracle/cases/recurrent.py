@@ -73,7 +73,9 @@ def float_lstms() -> Iterator[Case]:
         }
         rest = judged(form) | {"label": "-".join(filter(None, [form, variant]))}
         rest["micro"] &= not variant
-        yield Case("LSTM", [feed([BATCH, INPUTS]), *operands], out(), options("LSTM", **fields), **rest)
+        yield Case(
+            "LSTM", [feed([BATCH, INPUTS]), *operands], out(), options("LSTM", **fields), **rest
+        )
         table = options("UnidirectionalSequenceLSTM", time_major=i % 2 == 1, **fields)
         data = feed(sequence(INPUTS, i % 2 == 1))
         yield Case("UNIDIRECTIONAL_SEQUENCE_LSTM", [data, *operands], out(), table, **rest)
@@ -141,7 +143,9 @@ def bidirectional_lstms() -> Iterator[Case]:
         )
         outputs = [out()] * (1 if merged else 2)
         label = "-".join(filter(None, [form, variant]))
-        yield Case("BIDIRECTIONAL_SEQUENCE_LSTM", operands, outputs, table, label=label, **judged(form))
+        yield Case(
+            "BIDIRECTIONAL_SEQUENCE_LSTM", operands, outputs, table, label=label, **judged(form)
+        )
 
 
 def rnns() -> Iterator[Case]:
@@ -154,14 +158,18 @@ def rnns() -> Iterator[Case]:
             "asymmetric_quantize_inputs": form == "asymmetric",
         }
         rest, data = judged(form) | {"label": form}, feed(sequence(INPUTS, time_major))
-        yield Case("RNN", [feed([BATCH, INPUTS]), *operands], out(), options("RNN", **fields), **rest)
+        yield Case(
+            "RNN", [feed([BATCH, INPUTS]), *operands], out(), options("RNN", **fields), **rest
+        )
         table = options("SequenceRNN", time_major=time_major, **fields)
         yield Case("UNIDIRECTIONAL_SEQUENCE_RNN", [data, *operands], out(), table, **rest)
         second = [feed(sequence(EXTRA, time_major)), *[weights([CELLS, EXTRA], form)] * 2]
         if time_major and form != "float":
             continue  # LiteRT is wrong in both directions.
         operands = [data, *operands * 2, *(second if extra else [None] * 3)]
-        table = options("BidirectionalSequenceRNN", time_major=time_major, merge_outputs=merged, **fields)
+        table = options(
+            "BidirectionalSequenceRNN", time_major=time_major, merge_outputs=merged, **fields
+        )
         yield Case("BIDIRECTIONAL_SEQUENCE_RNN", operands, [out()] * (2 - merged), table, **rest)
 
 
