@@ -110,7 +110,9 @@ def run_micro(model: Path, entry: Entry, data: Arrays) -> Iterator[Arrays]:
         for name, x in sample.items():
             micro.set_input(x, inputs.index(entry.inputs[name]["index"]))
         micro.invoke()
-        yield {n: micro.get_output(outputs.index(d["index"])).copy() for n, d in entry.outputs.items()}
+        yield {
+            n: micro.get_output(outputs.index(d["index"])).copy() for n, d in entry.outputs.items()
+        }
         # As in `quantize run`, recurrent state starts afresh and resource variables carry over.
         if not has_resources:
             micro.reset()
@@ -146,8 +148,12 @@ def main() -> int:
     parser.add_argument("model", type=Path)
     parser.add_argument("--data", type=Path, help="an .npz of samples; by default random values")
     parser.add_argument("--samples", type=int, default=8, help="how many to use")
-    parser.add_argument("--runtime", nargs="+", choices=[*RESOLVERS, "micro"], default=["reference"])
-    parser.add_argument("--min-sqnr", type=float, metavar="DB", help="accept differences this small")
+    parser.add_argument(
+        "--runtime", nargs="+", choices=[*RESOLVERS, "micro"], default=["reference"]
+    )
+    parser.add_argument(
+        "--min-sqnr", type=float, metavar="DB", help="accept differences this small"
+    )
     parser.add_argument("--quantize", default="target/release/quantize", help="the binary to test")
     arguments = parser.parse_args()
 

@@ -98,9 +98,9 @@ fn leaky_relu(site: &Site) -> Result<Kernel> {
 }
 
 fn prelu_refusals(site: &Site, compute: Compute) -> Vec<Breach> {
-    let narrow = site.input(1).is_ok_and(|slopes| slopes.dtype == TensorType::INT8);
+    let wide = site.input(1).is_ok_and(|slopes| slopes.dtype == TensorType::INT16);
     let reason = "its slopes must be int8, even with int16 data";
-    breach_if(compute == Compute::Int16 && !narrow, B::ALL, reason)
+    breach_if(compute == Compute::Int16 && wide, B::ALL, reason)
 }
 
 fn prelu(site: &Site) -> Result<Kernel> {

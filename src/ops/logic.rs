@@ -5,9 +5,7 @@ use std::cmp::Ordering::{self, Equal, Greater, Less};
 use bytemuck::Pod;
 
 use super::cast::with_code_type;
-use super::elementwise::{
-    BOTH, Domain, breach_if, combine, integer_pairs, integers, share_parameters,
-};
+use super::elementwise::{BOTH, Domain, breach_if, combine, integer_pairs, integers};
 use super::{Breach, Compute, Descriptor, Kernel, Operands, Scales, Site, Version, single, v};
 use crate::error::{Result, ensure};
 use crate::kernels::broadcast::Broadcast;
@@ -59,7 +57,7 @@ pub const OPERATORS: &[Descriptor] = &[
 ];
 
 fn comparison_refusals(site: &Site, compute: Compute) -> Vec<Breach> {
-    let raw = compute == Compute::Int16 && !share_parameters(site, BOTH);
+    let raw = compute == Compute::Int16 && site.input_affine(0).ok() != site.input_affine(1).ok();
     let reason = "int16 codes are compared as they are, so both inputs need one scale";
     breach_if(raw, B::LITERT, reason)
 }

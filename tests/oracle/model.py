@@ -109,7 +109,10 @@ def add_tensor(model: Any, spec: Tensor) -> int:
     tensor.quantization = quantization(model, spec)
     index = len(graph.tensors)
     graph.tensors.append(tensor)
-    tensor.name, tensor.type = f"{spec.role}_{index}", getattr(schema.TensorType, spec.dtype.upper())
+    tensor.name, tensor.type = (
+        f"{spec.role}_{index}",
+        getattr(schema.TensorType, spec.dtype.upper()),
+    )
     tensor.shape, tensor.isVariable = list(spec.shape or ()), spec.role == "variable"
     if spec.role == "input":
         graph.inputs.append(index)

@@ -4,6 +4,7 @@ An archive is a zip file of `index.json`, which lists the cases, and `data`, whi
 models and tensors. Two large members compress far better than many small ones.
 """
 
+import contextlib
 import json
 import zipfile
 from dataclasses import dataclass
@@ -46,10 +47,8 @@ def record(instance: Instance) -> Recording:
         shapes = [output.shape for output in expected[0]]
     recording = Recording(instance, instance.build(shapes), {"reference": expected})
     if case.micro:
-        try:
+        with contextlib.suppress(runtimes.Refused):
             recording.expected["micro"] = run(instance, "micro", recording.model)
-        except runtimes.Refused:
-            pass
     return recording
 
 

@@ -166,7 +166,10 @@ def activations() -> Iterator[Case]:
             yield Case(op, [feed([2, 19], span=(-7, 7))], out(), table, oracle=oracle)
             yield Case(op, [extremes], out(), table, oracle=oracle, label="extremes")
             for dtype, top in product(dtypes, [0.8, 7.3, 41]):
-                x, y = sweep(*grid(dtype, -0.7 * top, top)), out(*grid(dtype, -0.2 * top, 0.9 * top))
+                x, y = (
+                    sweep(*grid(dtype, -0.7 * top, top)),
+                    out(*grid(dtype, -0.2 * top, 0.9 * top)),
+                )
                 yield Case(op, [x], y, table, oracle=oracle, micro=op != "RELU6")
     for dtype in "int8", "int16":
         same = grid(dtype, -3, 8)
@@ -283,7 +286,9 @@ def reductions() -> Iterator[Case]:
     for op, form in product(["ARG_MAX", "ARG_MIN"], forms):
         for axis, index in (1, "int64"), (-1, "int32"):
             table = options(op.title().replace("_", ""), output_type=index.upper())
-            yield Case(op, [feed([2, 4, 5], *form, span=(0, 1)), literal([axis])], out(index), table)
+            yield Case(
+                op, [feed([2, 4, 5], *form, span=(0, 1)), literal([axis])], out(index), table
+            )
     for exclusive, reverse in product([False, True], repeat=2):
         table = options("Cumsum", exclusive=exclusive, reverse=reverse)
         for dtype, axis in ("float32", 1), ("int32", -1), ("int64", 0):
@@ -317,7 +322,17 @@ def conversions() -> Iterator[Case]:
     for low, high, bits in (-1, 1.5, 8), (0.2, 1.7, 4), (-1.9, 0.3, 16):
         table = options("FakeQuant", min=low, max=high, num_bits=bits)
         yield Case("FAKE_QUANT", [feed([23])], out(), table)
-    for other in "bool", "uint8", "int8", "int16", "uint16", "uint32", "int64", "float16", "float64":
+    for other in (
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "uint16",
+        "uint32",
+        "int64",
+        "float16",
+        "float64",
+    ):
         for common in "float32", "int32":
             yield Case("CAST", [feed([6], other)], out(common))
             yield Case("CAST", [feed([6], common, span=(0, 100))], out(other))
