@@ -56,3 +56,8 @@ id!(
     ValueId,
     "%"
 );
+
+/// A node of a model.
+pub type NodeKey = (GraphId, NodeId);
+/// A value of a model.
+pub type ValueKey = (GraphId, ValueId);

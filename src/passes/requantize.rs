@@ -1,0 +1,80 @@
+//! Shortens every chain of conversions to at most one operator.
+//!
+//! A DEQUANTIZE and the QUANTIZE after it cancel if their parameters agree, and otherwise become one
+//! requantizing step. Equal conversions are made once, and those of constants are made now.
+
+use std::collections::HashMap;
+
+use super::edit::{prune, rename};
+use crate::error::Result;
+use crate::ir::{Graph, Value, ValueId};
+use crate::kernels::lanes;
+use crate::numeric::Affine;
+use crate::schema::{BuiltinOperator as Op, TensorType};
+use crate::tensor::{Pool, Tensor};
+
+pub fn requantize(graph: &mut Graph) -> Result<()> {
+    let links = graph.links();
+    // The codes behind each dequantized value, and the value that stands in for a dropped one.
+    let (mut codes_of, mut replaced) = (HashMap::new(), HashMap::<ValueId, ValueId>::new());
+    let mut made = HashMap::new();
+    graph.rewrite(|graph, at| {
+        let (code, Some(mut input), &[output]) = (graph[at].code, graph[at].input(0), &graph[at].outputs[..]) else {
+            return Ok(true);
+        };
+        input = replaced.get(&input).copied().unwrap_or(input);
+        if code == Op::DEQUANTIZE && is_activation(&graph[input]) && !graph[input].is_constant() {
+            codes_of.insert(output, input);
+        }
+        let Some(wanted) = graph[output].affine().filter(|_| code == Op::QUANTIZE && is_activation(&graph[output]))
+        else {
+            return Ok(true);
+        };
+        let dtype = graph[output].dtype;
+        // No runtime converts between int16 and uint8 in one step.
+        let converts = |codes: &ValueId| {
+            let types = [graph[*codes].dtype, dtype];
+            !(types.contains(&TensorType::INT16) && types.contains(&TensorType::UINT8))
+        };
+        input = codes_of.get(&input).copied().filter(converts).unwrap_or(input);
+        graph[at].inputs[0] = Some(input);
+        let conversion = (input, dtype, wanted.scale.to_bits(), wanted.zero_point);
+        let is_identity = graph[input].dtype == dtype && graph[input].affine() == Some(wanted);
+        match if is_identity { Some(input) } else { made.get(&conversion).copied() } {
+            Some(same) if !links.is_output(output) => replaced.insert(output, same),
+            // An output keeps its id, so its producer writes there instead.
+            Some(same) if links.producer(same).is_some() && !links.is_output(same) && !graph[same].is_constant() && !replaced.contains_key(&same) => {
+                replaced.insert(same, output)
+            }
+            _ if graph[input].is_constant() && graph[input].is_float() => {
+                let codes = quantized(&graph[input].tensor()?, dtype, wanted)?;
+                graph[output].data = Some(codes.into_bytes());
+                made.insert(conversion, output)
+            }
+            _ => {
+                made.insert(conversion, output);
+                return Ok(true);
+            }
+        };
+        Ok::<_, crate::error::Error>(false)
+    })?;
+    let last = |value: &ValueId| replaced.get(value).copied().unwrap_or(*value);
+    rename(graph, &replaced.iter().map(|(&old, new)| (old, last(new))).collect());
+    prune(graph);
+    Ok(())
+}
+
+fn is_activation(value: &Value) -> bool {
+    matches!(value.dtype, TensorType::INT8 | TensorType::UINT8 | TensorType::INT16) && value.affine().is_some()
+}
+
+/// Infinities, as in fill values, become the extreme codes.
+fn quantized(reals: &Tensor, dtype: TensorType, affine: Affine) -> Result<Tensor> {
+    let mut tensor = Pool::default().tensor(dtype, reals.shape())?;
+    let (reals, codes) = (reals.values::<f32>()?, dtype.codes().unwrap_or(crate::numeric::Codes::INT8));
+    match dtype {
+        TensorType::INT16 => lanes::map(reals, tensor.cast_mut(), |x| affine.quantize(x, codes) as i16),
+        _ => lanes::map(reals, tensor.cast_mut(), |x| affine.quantize(x, codes) as u8),
+    }
+    Ok(tensor)
+}

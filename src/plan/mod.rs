@@ -1,0 +1,21 @@
+//! Decides the form of every operator and the parameters of every integer value, and edits nothing.
+
+mod encodings;
+mod forms;
+mod importance;
+mod pins;
+mod policy;
+mod ranges;
+mod reason;
+mod structure;
+mod support;
+mod ties;
+
+pub use encodings::{Encoding, Encodings};
+pub use forms::{Choice, Forms, Planner, Promotions};
+pub use importance::Importance;
+pub use pins::complete;
+pub use policy::Policy;
+pub use reason::Reason;
+pub use structure::{Norm, norms};
+pub use support::{LEAST_STORED, real_inputs, real_outputs, weight_bytes};

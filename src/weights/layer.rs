@@ -1,0 +1,183 @@
+//! One layer with integer weights: the bounds on its scales, and its constants as stored.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use half::f16;
+
+use super::{Grid, Stored};
+use crate::calibrate::{Moments, Statistics};
+use crate::error::Result;
+use crate::ir::{Graph, Model, NodeKey, Quantization, Value};
+use crate::numeric::{Affine, packing};
+use crate::ops::{Compute, Granularity, LayerKind, Site, WeightType, Wiring};
+use crate::plan::{Encodings, Forms};
+use crate::tensor::Tensor;
+
+/// Leaves an int32 accumulator room for the products beside the bias.
+const MOST_INT32_BIAS: f32 = (1 << 29) as f32;
+/// Ethos-U holds 40 bits of an int64 bias.
+const MOST_INT64_BIAS: f32 = (1_u64 << 37) as f32;
+/// Fixed-point multipliers below this lose their bits.
+const LEAST_MULTIPLIER: f32 = 1e-9;
+
+#[derive(Clone, Copy)]
+pub struct PlannedLayer<'a> {
+    pub key: NodeKey,
+    pub graph: &'a Graph,
+    pub wiring: Wiring,
+    pub compute: Compute,
+    pub grid: Grid,
+    /// The parameters of an integer layer's input and output.
+    pub ends: Option<[Affine; 2]>,
+}
+
+/// Packed codes in the order of the file, and their scales row by row.
+#[derive(Clone)]
+pub struct Rounded {
+    pub data: Bytes,
+    pub scales: Vec<f32>,
+}
+
+impl<'a> PlannedLayer<'a> {
+    /// Every layer that gets integer weights, grouped by the stored tensor that they can share.
+    pub fn groups(model: &'a Model, forms: &Forms, encodings: &Encodings) -> Vec<Vec<Self>> {
+        let (mut groups, mut places) = (Vec::<Vec<Self>>::new(), std::collections::HashMap::new());
+        for (key @ (id, _), wiring) in Wiring::all(model) {
+            let Some(form) = forms.get(&key).map(|choice| choice.form) else { continue };
+            let Some(weights) = form.weights.filter(|(dtype, _)| *dtype != WeightType::Fp16) else { continue };
+            let read = encodings.read.get(&(key, wiring.layer.input));
+            let ends = read.zip(encodings.written.get(&(id, wiring.output))).map(|(a, b)| [a.affine, b.affine]);
+            let (graph, grid) = (&model[id], Grid::new(weights.0, weights.1));
+            let stored = &graph[wiring.weights];
+            let identity = (stored.buffer_key(), stored.shape.clone(), wiring.axis, weights);
+            let place = *places.entry(identity).or_insert(groups.len());
+            groups.resize_with(groups.len().max(place + 1), Vec::new);
+            groups[place].push(Self { key, graph, wiring, compute: form.compute, grid, ends });
+        }
+        groups
+    }
+
+    pub fn source(&self) -> &'a Value {
+        &self.graph[self.wiring.weights]
+    }
+
+    /// Whether the layer has a bias, or gains one that costs it nothing in speed.
+    pub fn takes_bias(&self) -> bool {
+        self.wiring.is_affine(self.graph)
+            && (self.wiring.bias.is_some() || self.compute.is_integer() || self.wiring.kind() != LayerKind::Dense)
+    }
+
+    /// For each row, the least scale at which the kernel's integers hold this bias.
+    pub fn least_scales(&self, bias: &[f32]) -> Vec<f32> {
+        let Some([input, output]) = self.ends else { return vec![0.0; self.wiring.rows] };
+        let most = if self.compute == Compute::Int16 { MOST_INT64_BIAS } else { MOST_INT32_BIAS };
+        bias.iter().map(|b| (b.abs() / most).max(LEAST_MULTIPLIER * output.scale) / input.scale).collect()
+    }
+
+    /// The scales of weights that already lie on this grid, as after training for it.
+    pub fn trained_scales(&self) -> Option<Vec<f32>> {
+        let (trained, rows) = (self.source().quantization.as_deref()?, self.wiring.rows);
+        let scales = match (self.grid.granularity, &trained.scales[..]) {
+            (Granularity::Tensor, &[scale]) => vec![scale],
+            (Granularity::Channel, &[scale]) => vec![scale; rows],
+            (Granularity::Channel, all) if all.len() == rows && trained.axis == self.wiring.axis => all.to_vec(),
+            _ => return None,
+        };
+        let tensor = self.source().tensor().ok()?;
+        let matrix = self.wiring.matrix(&tensor).ok()?;
+        let most = self.grid.codes.max as f32 + 0.5;
+        let mut pairs = matrix.as_slice()?.chunks(self.wiring.columns()).zip(scales.iter().cycle());
+        let fits = pairs.all(|(row, scale)| scale.is_normal() && super::peak(row) < most * scale);
+        (fits && trained.zero_points.iter().all(|&zero| zero == 0)).then_some(scales)
+    }
+
+    /// The moments of each input channel, if samples reached the layer.
+    pub fn input_moments(&self, statistics: &Statistics) -> Option<Vec<Moments>> {
+        let profile = statistics.get(&(self.key.0, self.wiring.input)).filter(|profile| profile.rows > 0.0)?;
+        self.wiring.is_affine(self.graph).then(|| profile.moments(self.wiring.input_channels()))
+    }
+
+    /// For each tap, the share of positions at which it reads the input and not padding.
+    pub fn tap_shares(&self) -> Vec<f32> {
+        let (site, kind) = (Site::new(self.graph, &self.graph[self.key.1]), self.wiring.kind());
+        let image = if kind == LayerKind::Transposed { self.wiring.output } else { self.wiring.input };
+        let slides = match self.graph[image].shape[..] {
+            [_, height, width, _] if self.wiring.taps > 1 || kind == LayerKind::Transposed => {
+                kind.slides(&site, [height, width]).ok()
+            }
+            _ => None,
+        };
+        let Some([down, across]) = slides.map(|slides| {
+            slides.map(|slide| {
+                let positions = if kind == LayerKind::Transposed { slide.input } else { slide.output };
+                let inside = |tap| (0..slide.output).filter_map(|at| slide.source(at, tap)).count();
+                Vec::from_iter((0..slide.taps).map(|tap| inside(tap) as f32 / positions.max(1) as f32))
+            })
+        }) else {
+            return vec![1.0; self.wiring.taps];
+        };
+        down.iter().flat_map(|y| across.iter().map(move |x| x * y)).collect()
+    }
+
+    /// Codes in the order of the matrix, made ready for the file.
+    pub fn pack(&self, codes: Vec<i8>) -> Vec<u8> {
+        pack(&self.wiring.stored_order(&self.source().shape, codes), self.grid.dtype)
+    }
+
+    /// The real numbers that rounded weights stand for, in the weights' shape.
+    pub fn real(&self, rounded: &Rounded) -> Result<Tensor> {
+        let mut graph = Graph::default();
+        let weights = self.weights(rounded)?.add_to(&mut graph);
+        graph.real_constant(weights)
+    }
+
+    fn weights(&self, rounded: &Rounded) -> Result<Stored> {
+        let source = self.source();
+        let plain = Value::new(source.name.clone(), self.grid.dtype.dtype(), &source.shape);
+        let value = Value { data: Some(rounded.data.clone()), ..plain };
+        let Granularity::Block(size) = self.grid.granularity else {
+            let axis = if rounded.scales.len() > 1 { self.wiring.axis } else { 0 };
+            return Ok(value.quantized(Quantization::symmetric(rounded.scales.clone(), axis)).into());
+        };
+        let halves = Vec::from_iter(rounded.scales.iter().copied().map(f16::from_f32));
+        let scales = Tensor::new(&[self.wiring.rows, self.wiring.columns() / size], &halves)?;
+        Ok(Stored { value, blocks: Some((Value::constant(format!("{}_scales", source.name), scales), size)) })
+    }
+
+    /// The layer's constants by position.
+    pub fn parameters(&self, rounded: &Rounded, bias: &[f32]) -> Result<Vec<(usize, Stored)>> {
+        let mut parameters = vec![(self.wiring.layer.weights, self.weights(rounded)?)];
+        if let Some(position) = self.wiring.layer.bias.filter(|_| self.takes_bias()) {
+            parameters.push((position, self.bias(bias, &rounded.scales)?.into()));
+        }
+        Ok(parameters)
+    }
+
+    fn bias(&self, bias: &[f32], weight_scales: &[f32]) -> Result<Value> {
+        let name: Cow<str> = match self.wiring.bias {
+            Some(bias) => (*self.graph[bias].name).into(),
+            None => format!("{}_bias", self.source().name).into(),
+        };
+        let Some([input, _]) = self.ends else {
+            return Ok(Value::constant(name, Tensor::new(&[bias.len()], bias)?));
+        };
+        let scales = Vec::from_iter(weight_scales.iter().map(|scale| scale * input.scale));
+        let steps = bias.iter().zip(scales.iter().cycle()).map(|(&b, &s)| (f64::from(b) / f64::from(s)).round());
+        let tensor = match self.compute {
+            Compute::Int16 => Tensor::new(&[bias.len()], &Vec::from_iter(steps.map(|x| x as i64))),
+            _ => Tensor::new(&[bias.len()], &Vec::from_iter(steps.map(|x| x as i32))),
+        };
+        Ok(Value::constant(name, tensor?).quantized(Quantization::symmetric(scales, 0)))
+    }
+}
+
+pub fn pack(codes: &[i8], dtype: WeightType) -> Vec<u8> {
+    let bits = dtype.bits() as usize;
+    let mut packed = vec![0; (codes.len() * bits).div_ceil(8)];
+    crate::kernels::simd::vectorized(
+        #[inline(always)]
+        || packing::pack(codes, bits, &mut packed),
+    );
+    packed
+}
