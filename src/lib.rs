@@ -5,6 +5,7 @@
 mod error;
 mod limits;
 mod output;
+mod partition;
 mod progress;
 mod size;
 mod table;
@@ -22,6 +23,7 @@ mod ops;
 mod target;
 
 mod feed;
+mod options;
 mod interpreter;
 mod recipe;
 mod source;
@@ -32,10 +34,22 @@ pub mod hardening;
 #[cfg(test)]
 mod oracle;
 
+mod calibrate;
+
+mod plan;
+mod weights;
+
+mod passes;
+mod refit;
+
 mod check;
 mod inspect;
 mod report;
 mod run;
+
+mod search;
+
+mod pipeline;
 
 pub use check::{
     Accuracy, ChannelScore, Channels, Check, CheckOptions, Gate, Gates, LayerScore, OutputKind,
@@ -45,6 +59,9 @@ pub use data::{Data, ImageOptions, InputKey, Normalization, Resize};
 pub use error::{Error, ErrorKind, Printable, Result};
 pub use inspect::{Border, Breach, Inspection, LayerCost, OperatorCount, Signature, inspect};
 pub use numeric::{Affine, Range};
+pub use ops::WeightType;
+pub use options::{Activations, Io, NamedRange, Options, RangeMethod};
+pub use pipeline::{Basis, Calibration, Measurement, OutputError, Quantized, Summary, calibrate, quantize};
 pub use output::{check_output_path, write_atomically};
 pub use progress::Progress;
 pub use recipe::Recipe;

@@ -29,6 +29,9 @@ use crate::target::Rounding;
 use crate::tensor::Tensor;
 use scan::Scan;
 
+/// The numbers that may set a range.
+pub const BOUNDED: Range = Range { min: -UNBOUNDED, max: UNBOUNDED };
+
 /// The profile of every value that some sample reached.
 pub type Statistics = BTreeMap<ValueKey, Profile>;
 

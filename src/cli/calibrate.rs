@@ -1,8 +1,8 @@
-//! The `calibrate` job.
+//! `quantize calibrate`
 
 use std::path::PathBuf;
 
-use tflite_quantize::{Error, ErrorKind, ModelFile, Result};
+use tflite_quantize::{ModelFile, Result, calibrate};
 
 use super::{Console, DataArgs, Status};
 
@@ -10,13 +10,12 @@ use super::{Console, DataArgs, Status};
 pub struct Args {
     /// The float .tflite file
     model: PathBuf,
-    /// The file to write
-    #[arg(short, long, value_name = "OUT")]
-    output: PathBuf,
     /// Sample inputs: a file or a folder; may be repeated
-    #[arg(long, value_name = "[INPUT=]PATH")]
+    #[arg(long, value_name = "[INPUT=]PATH", required = true)]
     calibration: Vec<PathBuf>,
-    // Last, as the help heading that it opens runs on.
+    /// The statistics file to write, for --statistics
+    #[arg(short, long, value_name = "STATS")]
+    output: PathBuf,
     #[command(flatten)]
     reading: DataArgs,
 }
@@ -24,7 +23,9 @@ pub struct Args {
 pub fn run(args: Args, console: &Console) -> Result<Status> {
     let (model, data) = (ModelFile::open(&args.model)?, args.reading.data(&args.calibration));
     console.claim_output(&args.output, data.paths().chain(model.path()))?;
-    // `console` is the job's `Progress`; end with `console.notices(..)` and `console.result(..)`.
-    console.warn("this job is a placeholder");
-    Err(Error::new(ErrorKind::Unsupported, "nothing was written"))
+    let calibration = calibrate(&model, &data, console)?;
+    calibration.save(&args.output)?;
+    console.notices(&calibration.notices);
+    console.result(&calibration)?;
+    Ok(Status::Done)
 }

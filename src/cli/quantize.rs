@@ -1,21 +1,30 @@
-//! The `quantize` job.
+//! The main job.
 
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
-use tflite_quantize::{Error, ErrorKind, ModelFile, Result};
+use tflite_quantize::{ModelFile, Options, Result, quantize, write_atomically};
 
 use super::{Console, DataArgs, Status};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The float .tflite file
+    /// The float .tflite file, or a .litertlm bundle
     model: PathBuf,
     /// The file to write
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
-    /// Sample inputs: a file or a folder; may be repeated
+    /// Sample inputs, a file or a folder; may be repeated. Without them, activations stay float
     #[arg(long, value_name = "[INPUT=]PATH")]
     calibration: Vec<PathBuf>,
+    /// Write a web page on the result
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+    /// Write the forms that were chosen, for --recipe
+    #[arg(long, value_name = "FILE.json")]
+    save_recipe: Option<PathBuf>,
+    #[command(flatten)]
+    options: Options,
     // Last, as the help heading that it opens runs on.
     #[command(flatten)]
     reading: DataArgs,
@@ -23,8 +32,24 @@ pub struct Args {
 
 pub fn run(args: Args, console: &Console) -> Result<Status> {
     let (model, data) = (ModelFile::open(&args.model)?, args.reading.data(&args.calibration));
-    console.claim_output(&args.output, data.paths().chain(model.path()))?;
-    // `console` is the job's `Progress`; end with `console.notices(..)` and `console.result(..)`.
-    console.warn("this job is a placeholder");
-    Err(Error::new(ErrorKind::Unsupported, "nothing was written"))
+    let mut taken = Vec::from_iter(data.paths().chain(model.path()));
+    taken.extend(args.options.statistics.iter().map(PathBuf::as_path));
+    taken.extend(args.options.recipe.iter().map(Path::new));
+    for path in [&args.output].into_iter().chain(&args.report).chain(&args.save_recipe) {
+        console.claim_output(path, taken.iter().copied())?;
+        taken.push(path);
+    }
+    let quantized = quantize(&model, &data, &args.options, console)?;
+    quantized.save(&args.output)?;
+    if let Some(path) = &args.save_recipe {
+        write_atomically(path, |file| file.write_all(quantized.recipe().to_json().as_bytes()))?;
+    }
+    if let Some(path) = &args.report {
+        let page = quantized.report(console)?.to_html();
+        write_atomically(path, |file| file.write_all(page.as_bytes()))?;
+    }
+    console.notices(&quantized.summary.notices);
+    console.result(&quantized.summary)?;
+    quantized.summary.warnings.iter().for_each(|warning| console.warn(warning));
+    Ok(Status::Done)
 }

@@ -13,7 +13,7 @@ use std::collections::HashMap;
 use rayon::prelude::*;
 
 use crate::error::{Context, Result, ensure, invalid, unsupported};
-use crate::ir::{GraphId, Model, Node, NodeId, Value, ValueId};
+use crate::ir::{Graph, GraphId, Model, Node, NodeId, Value, ValueId};
 use crate::limits;
 use crate::ops::{self, Inputs, Kernel, Operand, Outputs, Site};
 use crate::target::Rounding;
@@ -63,6 +63,7 @@ impl Worker {
 }
 
 /// The tensors of one call of one graph, by value id.
+#[derive(Clone)]
 pub struct Frame {
     graph: GraphId,
     slots: Vec<Option<Tensor>>,
@@ -88,6 +89,10 @@ impl Frame {
             limits::LIVE_BYTES >> 30
         );
         Ok(())
+    }
+
+    pub fn get_mut(&mut self, value: ValueId) -> Option<&mut Tensor> {
+        self.slots[value.index()].as_mut()
     }
 }
 
@@ -117,6 +122,13 @@ impl Program {
             results.into_iter().collect::<Result<()>>()?;
         }
         Ok(())
+    }
+
+    /// Drops what was prepared for the nodes at `positions`, and returns the graph, in which their
+    /// constants may now be given new contents.
+    pub fn unprepare(&mut self, graph: GraphId, positions: std::ops::Range<usize>) -> &mut Graph {
+        self.schedules[graph.index()].unprepare(&self.model[graph], positions);
+        &mut self.model[graph]
     }
 
     /// Whether a call of `root` can depend on earlier calls, through resource variables.

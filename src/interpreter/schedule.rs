@@ -59,6 +59,13 @@ impl Schedule {
         Self { steps, last_mention, ceiling: ceiling(graph), constants }
     }
 
+    pub fn unprepare(&mut self, graph: &Graph, positions: std::ops::Range<usize>) {
+        for step in &mut self.steps[positions] {
+            step.kernel.take();
+            graph[step.node].operands().for_each(|input| drop(self.constants[input.index()].take()));
+        }
+    }
+
     /// The contents of a value that no node has written.
     pub fn constant(&self, graph: &Graph, id: ValueId) -> Result<&Tensor> {
         self.constants[id.index()]

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use crate::error::Result;
 use crate::ir::{Graph, Node, Value, ValueId};
-use crate::ops;
+use crate::ops::{self, Wiring};
 use crate::schema::{
     AddOptions, BuiltinOperator as Op, BuiltinOptions, MulOptions, SubOptions, TensorType,
 };
-use crate::tensor::{Element, Tensor};
+use crate::tensor::{Element, Store, Tensor};
 
 /// A node with the options that runtimes expect of its kind, all at their defaults.
 pub fn node(code: Op, inputs: &[ValueId], output: ValueId) -> Node {
@@ -59,6 +59,35 @@ pub fn revised(graph: &mut Graph, old: ValueId, values: &[f32]) -> Result<ValueI
 /// The contents of a float constant.
 pub fn floats(graph: &Graph, id: ValueId) -> Option<Vec<f32>> {
     Some(graph[id].tensor().ok()?.values().ok()?.to_vec())
+}
+
+/// A layer's weights with each multiplied by the factor of its row and that of its input channel.
+pub fn scaled_weights(
+    graph: &Graph,
+    wiring: &Wiring,
+    rows: Option<&[f32]>,
+    channels: Option<&[f32]>,
+    store: &Store,
+) -> Result<Value> {
+    let (source, tensor) = (&graph[wiring.weights], graph[wiring.weights].tensor()?);
+    let mut weights = wiring.matrix(&tensor)?.into_owned().into_raw_vec_and_offset().0;
+    for (row, weights) in weights.chunks_mut(wiring.columns()).enumerate() {
+        let gain = rows.map_or(1.0, |rows| rows[row]);
+        match channels.map(|channels| &channels[wiring.channels_of(row)]) {
+            Some(factors) => weights.chunks_mut(wiring.depth).for_each(|tap| {
+                tap.iter_mut().zip(factors).for_each(|(weight, factor)| *weight *= gain * factor);
+            }),
+            None => weights.iter_mut().for_each(|weight| *weight *= gain),
+        }
+    }
+    let weights = wiring.stored_order(&source.shape, weights);
+    let data = Some(store.keep(4 * weights.len(), [bytemuck::cast_slice::<f32, u8>(&weights)])?);
+    Ok(Value { data, ..Value::new(source.name.clone(), source.dtype, &source.shape) })
+}
+
+/// Whether a float constant still has the scales that it was trained or stored with.
+pub fn is_on_a_grid(weights: &Value) -> bool {
+    weights.quantization.as_ref().is_some_and(|quantization| !quantization.scales.is_empty())
 }
 
 /// Sets an input, which may lie past those that the node lists.

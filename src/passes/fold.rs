@@ -108,6 +108,22 @@ impl<'a> Folder<'a> {
     }
 }
 
+/// Runs each DEQUANTIZE of a constant now, as runtimes do when they load a model.
+pub fn expand_stored_weights(graph: &mut Graph, store: &Store) -> Result<()> {
+    graph.rewrite(|graph, id| {
+        let (Op::DEQUANTIZE, Some(input), &[output]) = (graph[id].code, graph[id].input(0), &graph[id].outputs[..])
+        else {
+            return Ok(true);
+        };
+        if graph[input].is_constant() && graph[output].is_float() {
+            let real = graph.real_constant(input)?;
+            graph[output].shape = real.shape().into();
+            graph[output].data = Some(store.keep(real.bytes().len(), [real.bytes()])?);
+        }
+        Ok(!graph[output].is_constant())
+    })
+}
+
 fn evaluate(graph: &Graph, node: &Node) -> Result<Outputs> {
     let operand = |input: &Option<ValueId>| {
         input.map_or(Ok(Operand::Absent), |input| graph[input].tensor().map(Operand::Owned))

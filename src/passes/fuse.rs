@@ -2,13 +2,14 @@
 //!
 //! Each merge saves a tensor that would otherwise be rounded.
 
-use super::edit::{floats, revised, set_input, vector};
+use super::edit::{floats, is_on_a_grid, scaled_weights, set_input, vector};
 use crate::error::Result;
 use crate::ir::{Graph, Node, NodeId, ValueId};
 use crate::ops::Wiring;
 use crate::schema::{ActivationFunctionType as Activation, BuiltinOperator as Op};
+use crate::tensor::Store;
 
-pub fn fuse(graph: &mut Graph) -> Result<()> {
+pub fn fuse(graph: &mut Graph, store: &Store) -> Result<()> {
     let links = graph.links();
     let mut merged = vec![false; graph.node_count()];
     for id in graph.order.clone() {
@@ -18,7 +19,7 @@ pub fn fuse(graph: &mut Graph) -> Result<()> {
             && let Some(reader) = links.sole_reader(output)
             && let &[result] = &graph[reader].outputs[..]
             && graph[result].is_float()
-            && let Some(activation) = absorb(graph, id, reader, output)?
+            && let Some(activation) = absorb(graph, id, reader, output, store)?
         {
             graph[id].outputs[0] = result;
             graph[id].activation_mut().into_iter().for_each(|slot| *slot = activation);
@@ -46,18 +47,18 @@ fn takes_activation(graph: &Graph, node: &Node) -> bool {
 }
 
 /// Moves the arithmetic of `reader` into `id`, and returns the activation that is left to apply.
-fn absorb(graph: &mut Graph, id: NodeId, reader: NodeId, link: ValueId) -> Result<Option<Activation>> {
+fn absorb(graph: &mut Graph, id: NodeId, reader: NodeId, link: ValueId, store: &Store) -> Result<Option<Activation>> {
     let node = graph[reader].clone();
     Ok(match node.code {
         Op::RELU => Some(Activation::RELU),
         Op::RELU6 => Some(Activation::RELU6),
         Op::RELU_N1_TO_1 => Some(Activation::RELU_N1_TO_1),
-        Op::ADD | Op::MUL => absorb_constant(graph, id, &node, link)?.then(|| node.activation()),
+        Op::ADD | Op::MUL => absorb_constant(graph, id, &node, link, store)?.then(|| node.activation()),
         _ => None,
     })
 }
 
-fn absorb_constant(graph: &mut Graph, id: NodeId, reader: &Node, link: ValueId) -> Result<bool> {
+fn absorb_constant(graph: &mut Graph, id: NodeId, reader: &Node, link: ValueId, store: &Store) -> Result<bool> {
     let wiring = Wiring::of(graph, &graph[id]).filter(|wiring| wiring.is_affine(graph));
     let (Some(wiring), Some(other)) = (wiring, reader.operands().find(|&input| input != link))
     else {
@@ -79,16 +80,11 @@ fn absorb_constant(graph: &mut Graph, id: NodeId, reader: &Node, link: ValueId) 
         pairs.for_each(|(bias, offset)| *bias += offset);
     } else {
         // A gain on a dense layer is mostly an attention scale, and a copy would unshare weights.
-        let weights = &graph[wiring.weights];
-        if len == 1 || weights.quantization.as_ref().is_some_and(|q| !q.scales.is_empty()) {
+        if len == 1 || is_on_a_grid(&graph[wiring.weights]) {
             return Ok(false);
         }
         pairs.for_each(|(bias, gain)| *bias *= gain);
-        let tensor = weights.tensor()?;
-        let mut matrix = wiring.matrix(&tensor)?.into_owned();
-        matrix.rows_mut().into_iter().zip(&constant).for_each(|(mut row, &gain)| row *= gain);
-        let scaled = wiring.stored_order(tensor.shape(), matrix.into_raw_vec_and_offset().0);
-        let scaled = revised(graph, wiring.weights, &scaled)?;
+        let scaled = graph.add_value(scaled_weights(graph, &wiring, Some(&constant), None, store)?);
         set_input(&mut graph[id], wiring.layer.weights, scaled);
     }
     let bias = vector(graph, other, "", &bias)?;

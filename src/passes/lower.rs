@@ -17,6 +17,7 @@ use crate::schema::{
 use crate::target::Target;
 use crate::weights::Parameters;
 
+#[derive(Clone, Copy)]
 pub struct Lowering<'a> {
     pub target: Target,
     pub forms: &'a Forms,

@@ -50,7 +50,7 @@ pub fn simplify(model: &mut Model, how: Simplification, store: &Store) -> Result
             Ok::<_, crate::error::Error>(true)
         })?;
         prune(graph);
-        fuse(graph)?;
+        fuse(graph, store)?;
     }
     Ok(())
 }

@@ -65,7 +65,7 @@ impl Encoding {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Encodings {
     /// The outputs of integer nodes.
     pub written: BTreeMap<ValueKey, Encoding>,

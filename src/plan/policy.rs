@@ -75,6 +75,14 @@ impl Policy {
     pub fn allows_float(&self) -> bool {
         self.activations == Activations::Auto && !self.integer_only
     }
+
+    pub fn may_promote_to_float(&self) -> bool {
+        !self.integer_only && !matches!(self.activations, Activations::Int8 | Activations::Int16)
+    }
+
+    pub fn may_promote_to_int16(&self) -> bool {
+        self.activations == Activations::Auto
+    }
 }
 
 fn kept_float(patterns: &[String], model: &Model) -> Result<BTreeMap<NodeKey, Choice>> {

@@ -30,6 +30,20 @@ pub fn norms(graph: &Graph, links: &Links) -> Vec<Norm> {
     graph.nodes().filter(|(_, node)| is_root(node)).filter_map(norm).collect()
 }
 
+/// Whether a value is the result of a norm, perhaps with a gain and an offset.
+pub fn is_normalized(graph: &Graph, links: &Links, value: ValueId) -> bool {
+    let mut level = vec![value];
+    for _ in 0..REACH {
+        let sources = level.iter().filter_map(|&value| links.producer(value)).map(|id| &graph[id]);
+        let sources = Vec::from_iter(sources.filter(|node| !has_weights(graph, node)).take(16));
+        if sources.iter().any(|node| matches!(node.code, Op::RSQRT | Op::SQRT | Op::STABLEHLO_COMPOSITE)) {
+            return true;
+        }
+        level = sources.iter().flat_map(|node| node.operands()).collect();
+    }
+    false
+}
+
 /// The first node that is `wanted` on the way back from `start`, along first computed inputs.
 fn nearest_source(
     graph: &Graph,

@@ -1,17 +1,18 @@
 //! Values that cross into subgraphs and variables as raw bytes, and so must share parameters.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use super::pins::constant_range;
 use super::Forms;
-use crate::calibrate::Statistics;
+use crate::calibrate::{Profile, Statistics};
 use crate::interpreter::is_control_flow;
 use crate::ir::{Model, NodeKey, ValueKey};
 use crate::numeric::Range;
+use crate::partition::Partition;
 use crate::schema::{BuiltinOperator as Op, VarHandleOptions};
 
 /// Where a tied value is seen.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum End {
     /// An input of a node, by position.
     Read(NodeKey, usize),
@@ -24,7 +25,10 @@ pub enum End {
 
 /// The range that each end of the integer control operators must cover.
 pub fn tied_ranges(model: &Model, forms: &Forms, statistics: &Statistics) -> BTreeMap<End, Range> {
-    let mut groups = Groups::default();
+    let mut groups = Partition::default();
+    let mut join = |ours: &[End], theirs: &[End]| {
+        ours.iter().zip(theirs).for_each(|(a, b)| groups.join(a.clone(), b.clone()));
+    };
     for (id, graph) in model.graphs() {
         let links = graph.links();
         for (at, node) in graph.nodes().filter(|(_, node)| is_control_flow(node)) {
@@ -38,18 +42,18 @@ pub fn tied_ranges(model: &Model, forms: &Forms, statistics: &Statistics) -> BTr
             let VarHandleOptions { container, shared_name } =
                 handle.map(|handle| graph[handle].options()).unwrap_or_default();
             if matches!(node.code, Op::READ_VARIABLE | Op::ASSIGN_VARIABLE) {
-                groups.join(&[&reads[..], &written[..]].concat(), &[End::Variable(container, shared_name)]);
+                join(&[&reads[..], &written[..]].concat(), &[End::Variable(container, shared_name)]);
             }
             for (position, callee) in node.callees().into_iter().enumerate() {
                 let borders = |values: &[_]| Vec::from_iter(values.iter().map(|&value| End::Border((callee, value))));
-                groups.join(&reads, &borders(&model[callee].inputs));
+                join(&reads, &borders(&model[callee].inputs));
                 // The first subgraph of a loop is its condition.
                 if skipped == 1 || position == 1 {
-                    groups.join(&written, &borders(&model[callee].outputs));
+                    join(&written, &borders(&model[callee].outputs));
                 }
             }
             if skipped == 0 {
-                groups.join(&reads, &written);
+                join(&reads, &written);
             }
         }
     }
@@ -58,39 +62,15 @@ pub fn tied_ranges(model: &Model, forms: &Forms, statistics: &Statistics) -> BTr
         End::Written(key) | End::Border(key) => Some(key),
         End::Variable(..) => None,
     };
-    let ends = Vec::from_iter(groups.index.iter().filter_map(|(end, &at)| Some((end, value_at(end)?, groups.root(at)))));
-    let mut ranges = HashMap::<usize, Range>::new();
-    for &(_, key @ (id, value), root) in &ends {
-        let range = statistics.get(&key).map_or_else(|| constant_range(&model[id], value), |p| p.range());
-        ranges.entry(root).and_modify(|all| *all = all.union(range)).or_insert(range);
+    let mut ranges = BTreeMap::new();
+    for ends in groups.classes() {
+        let is_float = |&(_, (id, value)): &(&End, ValueKey)| model[id][value].is_float();
+        let values = ends.iter().filter_map(|end| Some((end, value_at(end)?))).filter(is_float);
+        let seen = |(_, key @ (id, value)): (&End, ValueKey)| {
+            statistics.get(&key).map_or_else(|| constant_range(&model[id], value), Profile::range)
+        };
+        let range = values.clone().map(seen).fold(Range::ZERO, Range::union);
+        ranges.extend(values.map(|(end, _)| (end.clone(), range)));
     }
-    let real = ends.into_iter().filter(|&(_, (id, value), _)| model[id][value].is_float());
-    real.map(|(end, _, root)| (end.clone(), ranges[&root])).collect()
-}
-
-#[derive(Default)]
-struct Groups {
-    index: HashMap<End, usize>,
-    parents: Vec<usize>,
-}
-
-impl Groups {
-    fn root(&self, mut at: usize) -> usize {
-        while self.parents[at] != at {
-            at = self.parents[at];
-        }
-        at
-    }
-
-    /// Ties the ends of two lists pair by pair.
-    fn join(&mut self, ours: &[End], theirs: &[End]) {
-        for pair in ours.iter().zip(theirs) {
-            let [a, b] = <[&End; 2]>::from(pair).map(|end| {
-                let at = *self.index.entry(end.clone()).or_insert(self.parents.len());
-                self.parents.extend((at == self.parents.len()).then_some(at));
-                self.root(at)
-            });
-            self.parents[a.max(b)] = a.min(b);
-        }
-    }
+    ranges
 }

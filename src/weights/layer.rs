@@ -20,6 +20,8 @@ const MOST_INT32_BIAS: f32 = (1 << 29) as f32;
 const MOST_INT64_BIAS: f32 = (1_u64 << 37) as f32;
 /// Fixed-point multipliers below this lose their bits.
 const LEAST_MULTIPLIER: f32 = 1e-9;
+/// The int16 kernels overflow from here on, and XNNPACK refuses twice as much.
+const MOST_MULTIPLIER: f32 = 128.0;
 
 #[derive(Clone, Copy)]
 pub struct PlannedLayer<'a> {
@@ -73,6 +75,13 @@ impl<'a> PlannedLayer<'a> {
         let Some([input, output]) = self.ends else { return vec![0.0; self.wiring.rows] };
         let most = if self.compute == Compute::Int16 { MOST_INT64_BIAS } else { MOST_INT32_BIAS };
         bias.iter().map(|b| (b.abs() / most).max(LEAST_MULTIPLIER * output.scale) / input.scale).collect()
+    }
+
+    /// Whether the kernels hold this bias and these scales, of which each row has at least one.
+    pub fn accepts(&self, scales: &[f32], bias: &[f32]) -> bool {
+        let most = self.ends.map_or(f32::MAX, |[input, output]| MOST_MULTIPLIER * output.scale / input.scale);
+        scales.iter().all(|&scale| scale < most)
+            && scales.iter().zip(self.least_scales(bias)).all(|(&scale, least)| scale > least / 2.0)
     }
 
     /// The scales of weights that already lie on this grid, as after training for it.

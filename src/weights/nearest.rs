@@ -13,6 +13,7 @@ use crate::ir::{Model, Value};
 use crate::kernels::simd::vectorized;
 use crate::ops::{Granularity, WeightType, Wiring};
 use crate::plan::{Encodings, Forms, LEAST_STORED};
+use crate::progress::Progress;
 use crate::tensor::Store;
 
 /// The weights that one task rounds.
@@ -26,9 +27,12 @@ pub fn round_to_nearest(
     encodings: &Encodings,
     statistics: &Statistics,
     store: &Store,
+    progress: &dyn Progress,
 ) -> Result<Parameters> {
     let groups = PlannedLayer::groups(model, forms, encodings);
-    let rounded: Vec<_> = groups.par_iter().map(|users| round_shared(users, statistics, store)).collect();
+    progress.begin("Rounding", groups.len());
+    let round = |users: &Vec<PlannedLayer>| progress.step().and_then(|()| round_shared(users, statistics, store));
+    let rounded: Vec<_> = groups.par_iter().map(round).collect();
     let mut parameters = halve(model, forms, store)?;
     for group in rounded {
         parameters.extend(group?);

@@ -1,0 +1,104 @@
+//! Calibration as a job of its own, and the use of what it saved.
+
+use std::collections::HashMap;
+use std::fmt::{self, Display};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::samples::{self, Split};
+use crate::calibrate::file::{StatisticsFile, fingerprint};
+use crate::calibrate::{Calibrator, Profile, Request, Screen, Statistics};
+use crate::data::Data;
+use crate::error::{Context, Result, ensure};
+use crate::ir::Model;
+use crate::output::write_atomically;
+use crate::passes::{Simplification, legalize, runnable, simplify};
+use crate::progress::Progress;
+use crate::recipe::calibration_ranges;
+use crate::source::ModelFile;
+use crate::target::Target;
+use crate::tensor::{Store, map_file};
+
+/// The statistics of one model on some samples.
+#[derive(Serialize)]
+#[non_exhaustive]
+pub struct Calibration {
+    /// The samples that were run.
+    pub samples: usize,
+    /// The tensors that they reached.
+    pub tensors: usize,
+    /// What the user should know about the data.
+    pub notices: Vec<String>,
+    #[serde(skip)]
+    file: StatisticsFile,
+}
+
+/// Streams samples through a float model, for [`Options::statistics`](crate::Options::statistics).
+///
+/// # Errors
+///
+/// If the model or the data cannot be read, or they do not match.
+pub fn calibrate(file: &ModelFile, data: &Data, progress: &dyn Progress) -> Result<Calibration> {
+    let mut model = file.import()?;
+    let feeds = data.feeds(&model)?;
+    // The rewrites for the strictest target keep every value of the others.
+    simplify(&mut model, Simplification { least_bits: 0, float_lookups: false }, &Store::default())?;
+    legalize(&mut model, Target::Micro)?;
+    let mut notices = Vec::from_iter(feeds.iter().flat_map(|feed| feed.notices()));
+    let whole = |feed| Ok(Split { screen: Screen::new(&feed)?, calibration: (0..feed.len()).collect(), held_back: Vec::new(), feed });
+    let (mut splits, cut) = (feeds.into_iter().map(whole).collect::<Result<Vec<_>>>()?, runnable(&model));
+    let fresh = || Calibrator::new(&cut, Request { histograms: true, ..Request::default() });
+    let (Calibrator { statistics, .. }, oddities) = samples::calibrate(fresh, &mut splits, &[], progress)?;
+    notices.extend(oddities);
+    let samples = splits.iter().map(|split| split.calibration.len()).sum();
+    let file = StatisticsFile::new(fingerprint(file.bytes()), &model, &statistics, samples);
+    Ok(Calibration { samples, tensors: statistics.len(), notices, file })
+}
+
+impl Calibration {
+    /// Writes the statistics file, whole or not at all.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be written.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        write_atomically(path, |file| file.write_all(&serde_json::to_vec(&self.file)?))
+    }
+}
+
+impl Display for Calibration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "Statistics of {} tensors over {} samples", self.tensors, self.samples)
+    }
+}
+
+/// Merges saved statistics, ours or litert-quantizer's, for `model`, which was imported from `bytes`.
+pub fn load(paths: &[PathBuf], model: &Model, bytes: &[u8]) -> Result<Statistics> {
+    let (mut statistics, fingerprint) = (Statistics::new(), fingerprint(bytes));
+    for path in paths {
+        let json = map_file(path)?;
+        let merged = match StatisticsFile::parse(&json) {
+            Ok(Some(file)) => file.merge_into(&mut statistics, model, &fingerprint),
+            Ok(None) => merge_ranges(&mut statistics, model, &json),
+            // Python writes numbers that are not JSON.
+            Err(error) => merge_ranges(&mut statistics, model, &json).map_err(|_| error),
+        };
+        merged.at(|| path.display())?;
+    }
+    Ok(statistics)
+}
+
+fn merge_ranges(statistics: &mut Statistics, model: &Model, json: &[u8]) -> Result<()> {
+    let (ranges, mut matched) = (calibration_ranges(json)?, HashMap::new());
+    for (id, graph) in model.graphs() {
+        let computed = graph.values().filter(|(_, value)| value.is_float() && !value.is_constant());
+        matched.extend(computed.filter_map(|(at, value)| Some(((id, at), *ranges.get(&*value.name)?))));
+    }
+    ensure!(!matched.is_empty(), "it names no tensor of this model");
+    for (key, range) in matched {
+        statistics.entry(key).or_default().merge(&Profile::of_range(range.within(crate::calibrate::BOUNDED)));
+    }
+    Ok(())
+}
