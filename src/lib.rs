@@ -23,8 +23,8 @@ mod ops;
 mod target;
 
 mod feed;
-mod options;
 mod interpreter;
+mod options;
 mod recipe;
 mod source;
 mod tflite;
@@ -61,8 +61,10 @@ pub use inspect::{Border, Breach, Inspection, LayerCost, OperatorCount, Signatur
 pub use numeric::{Affine, Range};
 pub use ops::WeightType;
 pub use options::{Activations, Io, NamedRange, Options, RangeMethod};
-pub use pipeline::{Basis, Calibration, Measurement, OutputError, Quantized, Summary, calibrate, quantize};
 pub use output::{check_output_path, write_atomically};
+pub use pipeline::{
+    Basis, Calibration, Measurement, OutputError, Quantized, Summary, calibrate, quantize,
+};
 pub use progress::Progress;
 pub use recipe::Recipe;
 pub use report::{FloatOperator, Report, TensorHistogram};

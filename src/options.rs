@@ -21,7 +21,10 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, value_enum, help_heading = "Precision"))]
     pub weights: Option<WeightType>,
     /// The type of the activations
-    #[cfg_attr(feature = "cli", arg(long, value_enum, default_value_t, help_heading = "Precision"))]
+    #[cfg_attr(
+        feature = "cli",
+        arg(long, value_enum, default_value_t, help_heading = "Precision")
+    )]
     pub activations: Activations,
     /// One scale for each N int4 weights, in dense layers and tables
     #[cfg_attr(feature = "cli", arg(long, value_name = "N", help_heading = "Precision"))]

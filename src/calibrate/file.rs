@@ -56,7 +56,12 @@ fn addresses(model: &Model) -> impl Iterator<Item = (ValueKey, (usize, &str, usi
 }
 
 impl StatisticsFile {
-    pub fn new(fingerprint: String, model: &Model, statistics: &Statistics, samples: usize) -> Self {
+    pub fn new(
+        fingerprint: String,
+        model: &Model,
+        statistics: &Statistics,
+        samples: usize,
+    ) -> Self {
         let entry = |(key, (subgraph, name, namesakes)): (ValueKey, (usize, &str, usize))| {
             let profile = statistics.get(&key)?.clone();
             Some(Entry { subgraph, name: name.to_owned(), namesakes, profile })
@@ -87,7 +92,12 @@ impl StatisticsFile {
         Ok(Some(file))
     }
 
-    pub fn merge_into(&self, statistics: &mut Statistics, model: &Model, fingerprint: &str) -> Result<()> {
+    pub fn merge_into(
+        &self,
+        statistics: &mut Statistics,
+        model: &Model,
+        fingerprint: &str,
+    ) -> Result<()> {
         ensure!(
             self.model == fingerprint,
             "these statistics belong to another model; run `quantize calibrate` on this one"

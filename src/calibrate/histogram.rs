@@ -20,7 +20,8 @@ impl Histogram {
         // A stride that shares no factor with the channels visits all of them.
         let coprime = |stride: &usize| (2..=*stride).all(|d| stride % d + channels % d > 0);
         let stride = (values.len().div_ceil(SUBSAMPLE).max(1)..).take(64).find(coprime);
-        for &x in values.iter().step_by(stride.unwrap_or(1)).filter(|x| x.abs() < super::UNBOUNDED) {
+        for &x in values.iter().step_by(stride.unwrap_or(1)).filter(|x| x.abs() < super::UNBOUNDED)
+        {
             if x < 0.0 { &mut self.negative } else { &mut self.positive }.add(x.abs());
         }
     }

@@ -5,7 +5,6 @@ pub mod file;
 mod histogram;
 mod profile;
 mod scan;
-mod screen;
 mod trace;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -13,7 +12,6 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 pub use histogram::Histogram;
 pub use profile::{Moments, Profile};
 pub use scan::UNBOUNDED;
-pub use screen::{Oddity, Screen};
 pub use trace::{Spread, Trace, Traces};
 
 use crate::error::{Context, Result};
@@ -67,9 +65,6 @@ struct Tap {
     activation: Range,
 }
 
-/// The samples of one feed that were unlike the rest.
-pub type Oddities = Vec<(usize, Oddity)>;
-
 impl Calibrator {
     pub fn new(model: &Model, request: Request) -> Self {
         let (mut unfused, mut taps) = (model.clone(), HashMap::new());
@@ -78,7 +73,10 @@ impl Calibrator {
             if let (Some(wiring), Ok(activation)) =
                 (Wiring::of(&model[graph], stored), activation_bounds(stored.activation()))
             {
-                unfused[graph][node].activation_mut().into_iter().for_each(|a| *a = Activation::NONE);
+                unfused[graph][node]
+                    .activation_mut()
+                    .into_iter()
+                    .for_each(|a| *a = Activation::NONE);
                 taps.insert((graph, wiring.output), Tap { layer, rows: wiring.rows, activation });
             }
         }
@@ -86,18 +84,16 @@ impl Calibrator {
         Self { program, request, taps, statistics: Statistics::new(), traces: Traces::new() }
     }
 
-    /// Runs the samples at `indices`, but for those that `screen` finds too large. Layers are
-    /// traced on those in `traced`, which is sorted.
+    /// Runs the samples at `indices`. Layers are traced on those in `traced`, which is sorted.
     pub fn run(
         &mut self,
         feed: &Feed,
         indices: &[usize],
         traced: &[usize],
-        screen: &Screen,
         progress: &dyn Progress,
-    ) -> Result<Oddities> {
+    ) -> Result<()> {
         let Self { program, request, taps, statistics, traces } = self;
-        let (graph, mut oddities) = (feed.entry.graph, Oddities::new());
+        let graph = feed.entry.graph;
         program.for_each_sample(
             graph,
             indices.len(),
@@ -105,16 +101,13 @@ impl Calibrator {
                 let (index, inputs) = (indices[at], feed.sample(indices[at])?);
                 let traced = traced.binary_search(&index).is_ok().then_some(index);
                 let mut recorder = Recorder { request, taps, traced, record: Record::default() };
-                let oddity = screen.judge(&inputs);
-                if !matches!(oddity, Some(Oddity::Large(_))) {
-                    let outputs = program.run(worker, graph, inputs, &mut recorder);
-                    let outputs = outputs.at(|| feed.describe(index))?;
-                    outputs.into_iter().for_each(|output| worker.pool.recycle(output));
-                }
-                Ok((oddity, recorder.record))
+                let outputs = program
+                    .run(worker, graph, inputs, &mut recorder)
+                    .at(|| feed.describe(index))?;
+                outputs.into_iter().for_each(|output| worker.pool.recycle(output));
+                Ok(recorder.record)
             },
-            |at, (oddity, record)| {
-                oddities.extend(oddity.map(|oddity| (indices[at], oddity)));
+            |at, record| {
                 for (key, scan) in record.scans.iter().filter(|(_, scan)| scan.rows > 0) {
                     statistics.entry(*key).or_default().add(scan);
                 }
@@ -128,8 +121,7 @@ impl Calibrator {
                 }
                 progress.step()
             },
-        )?;
-        Ok(oddities)
+        )
     }
 }
 

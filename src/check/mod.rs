@@ -21,6 +21,7 @@ pub use scores::{
 
 use crate::data::Data;
 use crate::error::{Result, ensure};
+use crate::feed::Feed;
 use crate::interpreter::Program;
 use crate::ir::{Model, Value};
 use crate::progress::Progress;
@@ -61,14 +62,29 @@ pub fn check(
     options: &CheckOptions,
     progress: &dyn Progress,
 ) -> Result<Check> {
-    let (original, chosen) = reference.import_chosen()?;
-    // Quantizing can change which of a bundle's models is the largest.
-    let models = [original, candidate.or_section(chosen.name).import_chosen()?.0];
     ensure!(
         !data.is_empty(),
         "a check needs data: give --data, or --random N for a smoke test that proves little"
     );
-    let feeds = data.feeds(&models[0])?;
+    let mut check =
+        check_feeds(reference, candidate, |model| data.feeds(model), options, progress)?;
+    let caveat = "random inputs show that the models run, not how accurate they are";
+    check.notices.extend(data.random.map(|_| caveat.to_owned()));
+    Ok(check)
+}
+
+/// [`check`] on the samples that `feeds` has for the reference.
+pub(crate) fn check_feeds(
+    reference: &ModelFile,
+    candidate: &ModelFile,
+    feeds: impl FnOnce(&Model) -> Result<Vec<Feed>>,
+    options: &CheckOptions,
+    progress: &dyn Progress,
+) -> Result<Check> {
+    let (original, chosen) = reference.import_chosen()?;
+    // Quantizing can change which of a bundle's models is the largest.
+    let models = [original, candidate.or_section(chosen.name).import_chosen()?.0];
+    let feeds = feeds(&models[0])?;
     let has_labels = feeds.iter().any(|feed| feed.label(0).is_some());
     options.gates.validate(has_labels)?;
     let programs = models.each_ref().map(|model| Program::new(model, options.run.kernels));
@@ -98,10 +114,6 @@ pub fn check(
     let best_accuracy =
         check.outputs.iter().filter_map(|o| o.accuracy).map(|a| a.reference).reduce(f64::max);
     let notices = [
-        (
-            data.random.is_some(),
-            "random inputs show that the models run, not how accurate they are",
-        ),
         (
             models.iter().any(has_symmetric_dynamic_layers),
             "some dynamic-range layers quantize their inputs symmetrically; XNNPACK never does, and \

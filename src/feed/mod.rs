@@ -15,6 +15,7 @@ use crate::error::{Context, Result, ensure, invalid};
 use crate::ir::{Entry, Model, Port};
 use crate::tensor::Tensor;
 use matching::{Door, Share};
+use outliers::Misscaled;
 
 /// The samples of one entry. They are read on demand, and clones share them.
 #[derive(Clone)]
@@ -244,14 +245,30 @@ impl Feed {
 
     /// What the user should know about how the data was read. It takes a pass over stored arrays.
     pub fn notices(&self) -> Vec<String> {
+        self.notices.iter().cloned().chain(self.misscaled().map(|found| found.notice)).collect()
+    }
+
+    /// The feed without the rare samples that would stretch every range. Adds what
+    /// [`Self::notices`] would say, with what concerns such samples as `warnings`.
+    pub fn screened(&self, notices: &mut Vec<String>, warnings: &mut Vec<String>) -> Self {
+        /// Samples more common than one in this many belong to the data.
+        const RARITY: usize = 8;
+        notices.extend_from_slice(&self.notices);
+        let mut dropped = BTreeSet::new();
+        for Misscaled { notice, large } in self.misscaled() {
+            let is_rare = self.len > 2 && (1..=self.len.div_ceil(RARITY)).contains(&large.len());
+            warnings.push(if is_rare { format!("{notice}; calibrating without") } else { notice });
+            dropped.extend(large.into_iter().filter(|_| is_rare));
+        }
+        let kept = (0..self.len).filter(|&index| !dropped.contains(&self.source_index(index)));
+        let kept = Vec::from_iter(kept);
+        if kept.is_empty() { self.clone() } else { self.subset(&kept) }
+    }
+
+    fn misscaled(&self) -> impl Iterator<Item = Misscaled> {
         let columns = self.columns.iter().filter(|column| column.samples.may_be_misscaled());
-        let misscaled = columns.filter_map(|column| {
-            outliers::misscaled(
-                &*column.samples,
-                (0..self.len).map(|i| self.source_index(i)).collect(),
-            )
-        });
-        self.notices.iter().cloned().chain(misscaled).collect()
+        let indices = || (0..self.len).map(|index| self.source_index(index)).collect();
+        columns.filter_map(move |column| outliers::misscaled(&*column.samples, indices()))
     }
 }
 

@@ -8,9 +8,15 @@ use crate::kernels::simd::vectorized;
 /// Samples of one kind may span far more than this, but they leave no gap so wide.
 const GAP: f32 = 20.0;
 
-/// A notice that names the odd ones among the samples at `indices`. A sample that cannot be read is
-/// left to the job, which fails on it.
-pub fn misscaled(samples: &dyn Samples, indices: Vec<usize>) -> Option<String> {
+pub struct Misscaled {
+    pub notice: String,
+    /// The odd samples, if they are larger than the rest. Smaller ones stretch nothing.
+    pub large: Vec<usize>,
+}
+
+/// The odd ones among the samples at `indices`. A sample that cannot be read is left to the job,
+/// which fails on it.
+pub fn misscaled(samples: &dyn Samples, indices: Vec<usize>) -> Option<Misscaled> {
     let measure = |index| Some((peak(&samples.read(index).ok()?.to_f32().ok()?)?, index));
     let mut peaks: Vec<_> = indices.into_par_iter().filter_map(measure).collect();
     peaks.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -22,11 +28,13 @@ pub fn misscaled(samples: &dyn Samples, indices: Vec<usize>) -> Option<String> {
         0 => String::new(),
         more => format!(", as are {more} more"),
     };
-    Some(format!(
+    let notice = format!(
         "{} is scaled unlike the rest{others}: it reaches {peak}, and a typical sample {}",
         samples.describe(index),
         usual[usual.len() / 2].0
-    ))
+    );
+    let large = odd.iter().filter(|_| large.len() <= small.len()).map(|odd| odd.1).collect();
+    Some(Misscaled { notice, large })
 }
 
 /// The largest magnitude. None for silence, and for masks that hold infinities.
@@ -47,6 +55,7 @@ mod tests {
     fn notice(peaks: &[f32]) -> Option<String> {
         let samples = peaks.iter().map(|&peak| Tensor::new(&[2], &[0.0, peak]).unwrap());
         misscaled(&samples.collect::<Vec<_>>(), (0..peaks.len()).collect())
+            .map(|found| found.notice)
     }
 
     #[test]

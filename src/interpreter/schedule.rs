@@ -62,7 +62,9 @@ impl Schedule {
     pub fn unprepare(&mut self, graph: &Graph, positions: std::ops::Range<usize>) {
         for step in &mut self.steps[positions] {
             step.kernel.take();
-            graph[step.node].operands().for_each(|input| drop(self.constants[input.index()].take()));
+            graph[step.node]
+                .operands()
+                .for_each(|input| drop(self.constants[input.index()].take()));
         }
     }
 

@@ -60,8 +60,18 @@ impl Wiring {
         };
         let bias = layer.bias.and_then(|at| node.input(at)).filter(|&bias| graph[bias].len() > 0);
         let fits = bias.is_none_or(|bias| graph[bias].is_float() && graph[bias].len() == rows);
-        (fits && groups > 0 && rows.is_multiple_of(groups))
-            .then_some(Self { layer, input, weights, bias, output, axis, rows, taps, depth, groups })
+        (fits && groups > 0 && rows.is_multiple_of(groups)).then_some(Self {
+            layer,
+            input,
+            weights,
+            bias,
+            output,
+            axis,
+            rows,
+            taps,
+            depth,
+            groups,
+        })
     }
 
     /// Every such layer of a model, in execution order within each graph.

@@ -27,7 +27,13 @@ pub fn sibling(graph: &mut Graph, like: ValueId, suffix: &str) -> ValueId {
 }
 
 /// Appends an operator whose output is a [`sibling`] of `like`, and returns that output.
-pub fn apply(graph: &mut Graph, code: Op, inputs: &[ValueId], like: ValueId, suffix: &str) -> ValueId {
+pub fn apply(
+    graph: &mut Graph,
+    code: Op,
+    inputs: &[ValueId],
+    like: ValueId,
+    suffix: &str,
+) -> ValueId {
     let output = sibling(graph, like, suffix);
     graph.push(node(code, inputs, output));
     output

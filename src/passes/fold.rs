@@ -47,7 +47,8 @@ impl<'a> Folder<'a> {
             // A node that fails here fails again, with its place named, if it is ever run.
             let Ok(results) = evaluate(graph, &node) else { return Ok(true) };
             let types = node.outputs.iter().map(|&output| graph[output].dtype);
-            if !types.eq(results.iter().map(Tensor::dtype)) || results.iter().any(Tensor::is_empty) {
+            if !types.eq(results.iter().map(Tensor::dtype)) || results.iter().any(Tensor::is_empty)
+            {
                 return Ok(true);
             }
             let scales = inherited_scales(graph, &node);
@@ -104,14 +105,18 @@ impl<'a> Folder<'a> {
             None => self.store.keep(bytes.len(), [bytes])?,
         };
         self.known.insert(hash, data.clone());
-        Ok(Value { data: Some(data), ..Value::new(like.name.clone(), tensor.dtype(), tensor.shape()) })
+        Ok(Value {
+            data: Some(data),
+            ..Value::new(like.name.clone(), tensor.dtype(), tensor.shape())
+        })
     }
 }
 
 /// Runs each DEQUANTIZE of a constant now, as runtimes do when they load a model.
 pub fn expand_stored_weights(graph: &mut Graph, store: &Store) -> Result<()> {
     graph.rewrite(|graph, id| {
-        let (Op::DEQUANTIZE, Some(input), &[output]) = (graph[id].code, graph[id].input(0), &graph[id].outputs[..])
+        let (Op::DEQUANTIZE, Some(input), &[output]) =
+            (graph[id].code, graph[id].input(0), &graph[id].outputs[..])
         else {
             return Ok(true);
         };

@@ -47,18 +47,32 @@ fn takes_activation(graph: &Graph, node: &Node) -> bool {
 }
 
 /// Moves the arithmetic of `reader` into `id`, and returns the activation that is left to apply.
-fn absorb(graph: &mut Graph, id: NodeId, reader: NodeId, link: ValueId, store: &Store) -> Result<Option<Activation>> {
+fn absorb(
+    graph: &mut Graph,
+    id: NodeId,
+    reader: NodeId,
+    link: ValueId,
+    store: &Store,
+) -> Result<Option<Activation>> {
     let node = graph[reader].clone();
     Ok(match node.code {
         Op::RELU => Some(Activation::RELU),
         Op::RELU6 => Some(Activation::RELU6),
         Op::RELU_N1_TO_1 => Some(Activation::RELU_N1_TO_1),
-        Op::ADD | Op::MUL => absorb_constant(graph, id, &node, link, store)?.then(|| node.activation()),
+        Op::ADD | Op::MUL => {
+            absorb_constant(graph, id, &node, link, store)?.then(|| node.activation())
+        }
         _ => None,
     })
 }
 
-fn absorb_constant(graph: &mut Graph, id: NodeId, reader: &Node, link: ValueId, store: &Store) -> Result<bool> {
+fn absorb_constant(
+    graph: &mut Graph,
+    id: NodeId,
+    reader: &Node,
+    link: ValueId,
+    store: &Store,
+) -> Result<bool> {
     let wiring = Wiring::of(graph, &graph[id]).filter(|wiring| wiring.is_affine(graph));
     let (Some(wiring), Some(other)) = (wiring, reader.operands().find(|&input| input != link))
     else {

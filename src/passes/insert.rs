@@ -13,7 +13,9 @@ use crate::schema::{BuiltinOperator as Op, TensorType};
 pub fn insert_pairs(graph: &mut Graph, id: GraphId, encodings: &Encodings) -> Result<()> {
     graph.rewrite(|graph, at| {
         for position in 0..graph[at].inputs.len() {
-            if let (Some(input), Some(&encoding)) = (graph[at].input(position), encodings.read.get(&((id, at), position))) {
+            if let (Some(input), Some(&encoding)) =
+                (graph[at].input(position), encodings.read.get(&((id, at), position)))
+            {
                 let (codes, rounded) = (coded(graph, input, encoding), sibling(graph, input, ""));
                 graph.push(node(Op::QUANTIZE, &[input], codes));
                 graph.push(node(Op::DEQUANTIZE, &[codes], rounded));

@@ -19,11 +19,19 @@ pub fn legalize(model: &mut Model, target: Target) -> Result<BTreeMap<ValueKey, 
         let links = graph.links();
         graph.rewrite(|graph, at| rewrite(graph, &links, at, target).map(|()| true))?;
         prune(graph);
-        let mut norms = HashMap::<NodeId, Norm>::from_iter(norms(graph, &graph.links()).into_iter().map(|norm| (norm.root, norm)));
+        let mut norms = HashMap::<NodeId, Norm>::from_iter(
+            norms(graph, &graph.links()).into_iter().map(|norm| (norm.root, norm)),
+        );
         let links = graph.links();
         graph.rewrite(|graph, at| {
-            let factors = norms.remove(&at).map(|norm| refine(graph, &links, &norm)).transpose()?.unwrap_or_default();
-            headroom.extend(factors.iter().map(|&(value, factor)| ((GraphId::new(index), value), factor)));
+            let factors = norms
+                .remove(&at)
+                .map(|norm| refine(graph, &links, &norm))
+                .transpose()?
+                .unwrap_or_default();
+            headroom.extend(
+                factors.iter().map(|&(value, factor)| ((GraphId::new(index), value), factor)),
+            );
             Ok::<_, crate::error::Error>(factors.is_empty())
         })?;
     }
@@ -37,38 +45,56 @@ fn rewrite(graph: &mut Graph, links: &Links, at: NodeId, target: Target) -> Resu
         return Ok(());
     }
     let is_micro = target != Target::Litert;
-    let product = |a, b| node(Op::MUL, &[a, b], y).with(MulOptions { fused_activation_function: old.activation() });
+    let product = |a, b| {
+        node(Op::MUL, &[a, b], y).with(MulOptions { fused_activation_function: old.activation() })
+    };
     graph[at] = match (old.code, &inputs[..]) {
         (Op::SQUARE, &[x]) => product(x, x),
-        (Op::POW, &[x, power]) if floats(graph, power) == Some(vec![2.0]) && graph[x].shape == graph[y].shape => product(x, x),
+        (Op::POW, &[x, power])
+            if floats(graph, power) == Some(vec![2.0]) && graph[x].shape == graph[y].shape =>
+        {
+            product(x, x)
+        }
         (Op::NEG, &[x]) => product(x, scalar(graph, y, "_sign", -1.0)?),
         (Op::SQUARED_DIFFERENCE, &[a, b]) => {
             let difference = apply(graph, Op::SUB, &[a, b], y, "_difference");
             product(difference, difference)
         }
-        (Op::SUM, &[x, axes]) if graph[x].has_static_shape() || open_axes(graph, x) == open_axes(graph, y) => {
+        (Op::SUM, &[x, axes])
+            if graph[x].has_static_shape() || open_axes(graph, x) == open_axes(graph, y) =>
+        {
             let mean = sibling(graph, y, "_mean");
             graph.push(node(Op::MEAN, &[x, axes], mean).with(old.options.clone()));
             let count = graph[x].len() / graph[y].len().max(1);
             product(mean, scalar(graph, y, "_count", count as f32)?)
         }
         (Op::ADD_N, &[first, ref middle @ .., last]) => {
-            let sum = middle.iter().fold(first, |sum, &term| apply(graph, Op::ADD, &[sum, term], y, "_partial"));
+            let sum = middle
+                .iter()
+                .fold(first, |sum, &term| apply(graph, Op::ADD, &[sum, term], y, "_partial"));
             node(Op::ADD, &[sum, last], y)
         }
-        (Op::DIV, &[x, divisor]) => match links.producer(divisor).map(|root| (graph[root].code, graph[root].input(0))) {
-            Some((Op::SQRT, Some(square))) => product(x, apply(graph, Op::RSQRT, &[square], divisor, "_inverse")),
-            _ => old,
-        },
+        (Op::DIV, &[x, divisor]) => {
+            match links.producer(divisor).map(|root| (graph[root].code, graph[root].input(0))) {
+                Some((Op::SQRT, Some(square))) => {
+                    product(x, apply(graph, Op::RSQRT, &[square], divisor, "_inverse"))
+                }
+                _ => old,
+            }
+        }
         (Op::RELU_0_TO_1 | Op::RELU_N1_TO_1, &[x]) if is_micro => {
-            let low = scalar(graph, y, "_low", if old.code == Op::RELU_0_TO_1 { 0.0 } else { -1.0 })?;
+            let low =
+                scalar(graph, y, "_low", if old.code == Op::RELU_0_TO_1 { 0.0 } else { -1.0 })?;
             let raised = apply(graph, Op::MAXIMUM, &[x, low], y, "_raised");
             node(Op::MINIMUM, &[raised, scalar(graph, y, "_high", 1.0)?], y)
         }
         // The tanh form, as a logistic. It is within 5e-4 of the exact one.
         (Op::GELU, &[x]) if is_micro => {
             let square = apply(graph, Op::MUL, &[x, x], y, "_square");
-            let (cubic, linear) = (scalar(graph, y, "_cubic", 0.071_354_816)?, scalar(graph, y, "_linear", 1.595_769_1)?);
+            let (cubic, linear) = (
+                scalar(graph, y, "_cubic", 0.071_354_816)?,
+                scalar(graph, y, "_linear", 1.595_769_1)?,
+            );
             let bend = apply(graph, Op::MUL, &[square, cubic], y, "_bend");
             let slope = apply(graph, Op::ADD, &[bend, linear], y, "_slope");
             let argument = apply(graph, Op::MUL, &[x, slope], y, "_argument");
@@ -91,7 +117,8 @@ fn open_axes(graph: &Graph, value: ValueId) -> usize {
 fn refine(graph: &mut Graph, links: &Links, norm: &Norm) -> Result<Vec<(ValueId, f32)>> {
     let [square, mean, root] = [norm.square, norm.mean, norm.root].map(|at| graph[at].clone());
     let shift = root.input(0).and_then(|input| links.producer(input)).map(|at| graph[at].clone());
-    let (Some(shift), Op::MUL, Op::MEAN, Op::RSQRT) = (shift, square.code, mean.code, root.code) else {
+    let (Some(shift), Op::MUL, Op::MEAN, Op::RSQRT) = (shift, square.code, mean.code, root.code)
+    else {
         return Ok(Vec::new());
     };
     let (&[Some(d), _], &[Some(squares), Some(axes)], &[variance], &[factor]) =
@@ -100,8 +127,11 @@ fn refine(graph: &mut Graph, links: &Links, norm: &Norm) -> Result<Vec<(ValueId,
         return Ok(Vec::new());
     };
     let epsilon = shift.operands().find(|&input| graph[input].is_constant());
-    let is_direct = square.outputs == [squares] && shift.code == Op::ADD && shift.operands().any(|input| input == variance);
-    let keeps_axes = graph[variance].shape.len() == graph[d].shape.len() && graph[factor].shape == graph[variance].shape;
+    let is_direct = square.outputs == [squares]
+        && shift.code == Op::ADD
+        && shift.operands().any(|input| input == variance);
+    let keeps_axes = graph[variance].shape.len() == graph[d].shape.len()
+        && graph[factor].shape == graph[variance].shape;
     let Some(epsilon) = epsilon.filter(|_| is_direct && keeps_axes) else { return Ok(Vec::new()) };
 
     let first = sibling(graph, factor, "_first");
@@ -110,14 +140,21 @@ fn refine(graph: &mut Graph, links: &Links, norm: &Norm) -> Result<Vec<(ValueId,
     let unit = apply(graph, Op::MUL, &[d, first], d, "_unit");
     let unit_squares = apply(graph, Op::MUL, &[unit, unit], d, "_unit_squares");
     let second = sibling(graph, variance, "_second");
-    graph.push(Node { inputs: vec![Some(unit_squares), Some(axes)], outputs: vec![second], ..mean });
+    graph.push(Node {
+        inputs: vec![Some(unit_squares), Some(axes)],
+        outputs: vec![second],
+        ..mean
+    });
     let scaled = apply(graph, Op::MUL, &[first, epsilon], factor, "_epsilon");
     let share = apply(graph, Op::MUL, &[scaled, first], factor, "_share");
     let total = apply(graph, Op::ADD, &[second, share], factor, "_total");
     let correction = apply(graph, Op::RSQRT, &[total], factor, "_correction");
     graph.push(node(Op::MUL, &[first, correction], factor));
     let tight = [squares, variance, shift.outputs[0], first].map(|value| (value, 1.0));
-    Ok([(unit, 2.0), (unit_squares, 2.0), (second, 4.0), (total, 4.0), (correction, 4.0)].into_iter().chain(tight).collect())
+    Ok([(unit, 2.0), (unit_squares, 2.0), (second, 4.0), (total, 4.0), (correction, 4.0)]
+        .into_iter()
+        .chain(tight)
+        .collect())
 }
 
 /// Replaces each composite by its decomposition, and empties the subgraphs that are left unused.
@@ -126,20 +163,37 @@ fn inline_composites(model: &mut Model) -> Result<()> {
     let mut changed = false;
     // Each round opens one level, and the importer has bounded the nesting.
     while let source = model.clone()
-        && source.graphs.iter().any(|graph| graph.nodes().any(|(_, node)| is_composite(node) && fits(&source, node).is_some()))
+        && source.graphs.iter().any(|graph| {
+            graph.nodes().any(|(_, node)| is_composite(node) && fits(&source, node).is_some())
+        })
     {
         changed = true;
         for graph in &mut model.graphs {
             graph.rewrite(|graph, at| {
                 let call = graph[at].clone();
-                let Some(body) = fits(&source, &call).filter(|_| is_composite(&call)) else { return Ok(true) };
-                crate::error::ensure!(graph.node_count() < crate::limits::GRAPH_SIZE, "its composites unfold to too many operators");
+                let Some(body) = fits(&source, &call).filter(|_| is_composite(&call)) else {
+                    return Ok(true);
+                };
+                crate::error::ensure!(
+                    graph.node_count() < crate::limits::GRAPH_SIZE,
+                    "its composites unfold to too many operators"
+                );
                 let outer = call.operands().chain(call.outputs.iter().copied());
-                let mut values = HashMap::<ValueId, ValueId>::from_iter(body.inputs.iter().chain(&body.outputs).copied().zip(outer));
+                let mut values = HashMap::<ValueId, ValueId>::from_iter(
+                    body.inputs.iter().chain(&body.outputs).copied().zip(outer),
+                );
                 for (_, inner) in body.nodes() {
                     let mut copy = inner.clone();
-                    for value in copy.inputs.iter_mut().flatten().chain(&mut copy.outputs).chain(&mut copy.intermediates) {
-                        *value = *values.entry(*value).or_insert_with(|| graph.add_value(body[*value].clone()));
+                    for value in copy
+                        .inputs
+                        .iter_mut()
+                        .flatten()
+                        .chain(&mut copy.outputs)
+                        .chain(&mut copy.intermediates)
+                    {
+                        *value = *values
+                            .entry(*value)
+                            .or_insert_with(|| graph.add_value(body[*value].clone()));
                     }
                     graph.push(copy);
                 }
@@ -149,9 +203,14 @@ fn inline_composites(model: &mut Model) -> Result<()> {
     }
     if changed {
         let roots = model.entries().into_iter().map(|entry| entry.graph).chain([GraphId::new(0)]);
-        let used = std::collections::BTreeSet::from_iter(roots.flat_map(|root| model.reachable(root)));
+        let used =
+            std::collections::BTreeSet::from_iter(roots.flat_map(|root| model.reachable(root)));
         model.graphs.truncate(used.last().map_or(1, |last| last.index() + 1));
-        let unused = model.graphs.iter_mut().enumerate().filter(|(index, _)| !used.contains(&GraphId::new(*index)));
+        let unused = model
+            .graphs
+            .iter_mut()
+            .enumerate()
+            .filter(|(index, _)| !used.contains(&GraphId::new(*index)));
         unused.for_each(|(_, graph)| *graph = Graph::default());
     }
     Ok(())
@@ -160,10 +219,14 @@ fn inline_composites(model: &mut Model) -> Result<()> {
 /// The graph that a node calls, if its nodes compute each of the node's outputs once.
 fn fits<'a>(model: &'a Model, call: &Node) -> Option<&'a Graph> {
     let body = &model[*call.callees().first()?];
-    let (links, distinct) = (body.links(), std::collections::HashSet::<_>::from_iter(&body.outputs));
-    let is_plain = body.values().all(|(_, value)| value.quantization.iter().all(|q| q.parameter_values().count() == 0));
+    let (links, distinct) =
+        (body.links(), std::collections::HashSet::<_>::from_iter(&body.outputs));
+    let is_plain = body
+        .values()
+        .all(|(_, value)| value.quantization.iter().all(|q| q.parameter_values().count() == 0));
     (is_plain
-        && (body.inputs.len(), distinct.len(), body.outputs.len()) == (call.operands().count(), call.outputs.len(), call.outputs.len())
+        && (body.inputs.len(), distinct.len(), body.outputs.len())
+            == (call.operands().count(), call.outputs.len(), call.outputs.len())
         && body.outputs.iter().all(|&output| links.producer(output).is_some()))
     .then_some(body)
 }

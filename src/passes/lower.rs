@@ -39,7 +39,8 @@ impl Lowering<'_> {
                 Some(choice) => {
                     let wiring = Wiring::of(source, &source[at]);
                     self.store_parameters(graph, (id, at), choice.form, &mut stored);
-                    self.adapt(graph, (id, at), choice.form, wiring).at(|| source.describe(&source[at]))
+                    self.adapt(graph, (id, at), choice.form, wiring)
+                        .at(|| source.describe(&source[at]))
                 }
                 None => Ok(true),
             })?;
@@ -52,15 +53,23 @@ impl Lowering<'_> {
     /// Connects each integer node to the codes on the far side of its conversions.
     fn absorb_pairs(&self, graph: &mut Graph, id: GraphId) {
         let (links, mut absorbed) = (graph.links(), HashSet::new());
-        let integer = self.forms.iter().filter(|((owner, _), choice)| *owner == id && choice.form.compute.is_integer());
+        let integer = self
+            .forms
+            .iter()
+            .filter(|((owner, _), choice)| *owner == id && choice.form.compute.is_integer());
         for (&(_, at), _) in integer {
-            for position in (0..graph[at].inputs.len()).filter(|&p| self.encodings.read.contains_key(&((id, at), p))) {
+            for position in (0..graph[at].inputs.len())
+                .filter(|&p| self.encodings.read.contains_key(&((id, at), p)))
+            {
                 let dequantize = graph[at].input(position).and_then(|input| links.producer(input));
-                graph[at].inputs[position] = dequantize.and_then(|dequantize| graph[dequantize].input(0));
+                graph[at].inputs[position] =
+                    dequantize.and_then(|dequantize| graph[dequantize].input(0));
             }
             for position in 0..graph[at].outputs.len() {
                 let output = graph[at].outputs[position];
-                if let Some(quantize) = links.sole_reader(output).filter(|_| graph[output].is_float()) {
+                if let Some(quantize) =
+                    links.sole_reader(output).filter(|_| graph[output].is_float())
+                {
                     graph[at].outputs[position] = graph[quantize].outputs[0];
                     absorbed.insert(quantize);
                 }
@@ -79,7 +88,8 @@ impl Lowering<'_> {
     ) {
         for (position, constant) in self.parameters.get(&key).into_iter().flatten() {
             let (buffer, is_float) = (constant.value.buffer_key(), constant.value.is_float());
-            let mut value = *stored.entry((buffer, false)).or_insert_with(|| constant.clone().add_to(graph));
+            let mut value =
+                *stored.entry((buffer, false)).or_insert_with(|| constant.clone().add_to(graph));
             if form.compute == Compute::Float && !is_float {
                 value = *stored.entry((buffer, true)).or_insert_with(|| {
                     let real = sibling(graph, value, "");
@@ -92,16 +102,26 @@ impl Lowering<'_> {
     }
 
     /// Gives a node what its new form needs besides types. Returns whether it keeps its place.
-    fn adapt(&self, graph: &mut Graph, (id, at): (GraphId, NodeId), form: Form, wiring: Option<Wiring>) -> Result<bool> {
+    fn adapt(
+        &self,
+        graph: &mut Graph,
+        (id, at): (GraphId, NodeId),
+        form: Form,
+        wiring: Option<Wiring>,
+    ) -> Result<bool> {
         let lower_state = ops::descriptor(&graph[at]).and_then(|descriptor| descriptor.lower_state);
         if let Some(lower_state) = lower_state.filter(|_| form.compute != Compute::Float) {
-            lower_state(graph, at, form.compute, &|state| self.statistics.get(&(id, state)).map(Profile::range))?;
+            lower_state(graph, at, form.compute, &|state| {
+                self.statistics.get(&(id, state)).map(Profile::range)
+            })?;
         }
         let Some(wiring) = wiring else {
             adapt_options(graph, at, form.compute);
             return Ok(true);
         };
-        if matches!(wiring.kind(), LayerKind::Conv | LayerKind::Depthwise) && graph[at].input(2).is_none() {
+        if matches!(wiring.kind(), LayerKind::Conv | LayerKind::Depthwise)
+            && graph[at].input(2).is_none()
+        {
             let zeros = vector(graph, wiring.weights, "_bias", &vec![0.0_f32; wiring.rows])?;
             set_input(&mut graph[at], 2, zeros);
         }
@@ -110,7 +130,8 @@ impl Lowering<'_> {
             pointwise_as_dense(graph, at, &wiring);
         }
         adapt_options(graph, at, form.compute);
-        Ok(!matches!(form.weights, Some((_, Granularity::Block(_)))) || !split_activation(graph, at))
+        Ok(!matches!(form.weights, Some((_, Granularity::Block(_))))
+            || !split_activation(graph, at))
     }
 }
 
@@ -122,11 +143,21 @@ fn adapt_options(graph: &mut Graph, at: NodeId, compute: Compute) {
     match (&mut node.options, compute) {
         (BuiltinOptions::AddOptions(options), Compute::Int16) => options.pot_scale_int16 = false,
         (BuiltinOptions::SubOptions(options), Compute::Int16) => options.pot_scale_int16 = false,
-        (BuiltinOptions::FullyConnectedOptions(options), Compute::Dynamic) => options.asymmetric_quantize_inputs = true,
-        (BuiltinOptions::BatchMatMulOptions(options), Compute::Dynamic) => options.asymmetric_quantize_inputs = true,
-        (BuiltinOptions::FullyConnectedOptions(options), _) => options.quantized_bias_type = TensorType::FLOAT32,
-        (BuiltinOptions::Conv2DOptions(options), _) => options.quantized_bias_type = TensorType::FLOAT32,
-        (BuiltinOptions::TransposeConvOptions(options), _) => options.quantized_bias_type = TensorType::FLOAT32,
+        (BuiltinOptions::FullyConnectedOptions(options), Compute::Dynamic) => {
+            options.asymmetric_quantize_inputs = true
+        }
+        (BuiltinOptions::BatchMatMulOptions(options), Compute::Dynamic) => {
+            options.asymmetric_quantize_inputs = true
+        }
+        (BuiltinOptions::FullyConnectedOptions(options), _) => {
+            options.quantized_bias_type = TensorType::FLOAT32
+        }
+        (BuiltinOptions::Conv2DOptions(options), _) => {
+            options.quantized_bias_type = TensorType::FLOAT32
+        }
+        (BuiltinOptions::TransposeConvOptions(options), _) => {
+            options.quantized_bias_type = TensorType::FLOAT32
+        }
         _ => {}
     }
 }
@@ -134,12 +165,20 @@ fn adapt_options(graph: &mut Graph, at: NodeId, compute: Compute) {
 /// XNNPACK takes int4 weights in dense layers only.
 fn pointwise_as_dense(graph: &mut Graph, at: NodeId, wiring: &Wiring) {
     let Conv2DOptions { stride_w, stride_h, fused_activation_function, .. } = graph[at].options();
-    let is_pointwise = graph[at].code == Op::CONV_2D && (wiring.taps, wiring.groups, stride_w, stride_h) == (1, 1, 1, 1);
+    let is_pointwise = graph[at].code == Op::CONV_2D
+        && (wiring.taps, wiring.groups, stride_w, stride_h) == (1, 1, 1, 1);
     if let Some(weights) = graph[at].input(1).filter(|_| is_pointwise) {
-        let matrix = crate::ir::Value { shape: [wiring.rows, wiring.depth][..].into(), ..graph[weights].clone() };
+        let matrix = crate::ir::Value {
+            shape: [wiring.rows, wiring.depth][..].into(),
+            ..graph[weights].clone()
+        };
         graph[at].inputs[1] = Some(graph.add_value(matrix));
         (graph[at].code, graph[at].version) = (Op::FULLY_CONNECTED, 1);
-        let options = FullyConnectedOptions { fused_activation_function, keep_num_dims: true, ..Default::default() };
+        let options = FullyConnectedOptions {
+            fused_activation_function,
+            keep_num_dims: true,
+            ..Default::default()
+        };
         graph[at].options = options.into();
     }
 }
@@ -165,20 +204,28 @@ fn split_activation(graph: &mut Graph, at: NodeId) -> bool {
 /// Drops the scales of float constants, and tells conversions from the values that they convert.
 /// Borders and the results of real operators keep their names.
 fn tidy_values(graph: &mut Graph) {
-    let constants = Vec::from_iter(graph.values().filter(|(_, v)| v.is_float() && v.is_constant()).map(|(id, _)| id));
+    let constants = Vec::from_iter(
+        graph.values().filter(|(_, v)| v.is_float() && v.is_constant()).map(|(id, _)| id),
+    );
     constants.into_iter().for_each(|id| graph[id].quantization = None);
     let (links, mut taken) = (graph.links(), HashSet::new());
     for at in graph.order.clone() {
-        let (Op::QUANTIZE | Op::DEQUANTIZE, Some(input), &[output]) = (graph[at].code, graph[at].input(0), &graph[at].outputs[..])
+        let (Op::QUANTIZE | Op::DEQUANTIZE, Some(input), &[output]) =
+            (graph[at].code, graph[at].input(0), &graph[at].outputs[..])
         else {
             continue;
         };
         let renamed = if links.is_output(output) { input } else { output };
         let is_border = links.is_output(renamed) || graph.inputs.contains(&renamed);
-        let is_namesake = graph[input].name == graph[output].name || taken.contains(&graph[output].name);
+        let is_namesake =
+            graph[input].name == graph[output].name || taken.contains(&graph[output].name);
         if is_namesake && !is_border {
             taken.insert(graph[renamed].name.clone());
-            let mut name = format!("{}_{}", graph[renamed].name, graph[renamed].dtype.to_string().to_lowercase());
+            let mut name = format!(
+                "{}_{}",
+                graph[renamed].name,
+                graph[renamed].dtype.to_string().to_lowercase()
+            );
             while !taken.insert(name.as_str().into()) {
                 name.push('_');
             }

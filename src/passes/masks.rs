@@ -36,7 +36,8 @@ fn find(model: &Model) -> (Vec<(NodeKey, usize, ValueId)>, Vec<ValueKey>) {
             }
             for (position, input) in real_inputs(graph, node) {
                 is_score[input.index()] = true;
-                if floats(graph, input).is_some_and(|values| values.iter().any(|x| x.abs() >= MASK)) {
+                if floats(graph, input).is_some_and(|values| values.iter().any(|x| x.abs() >= MASK))
+                {
                     masks.push(((id, at), position, input));
                 }
             }
@@ -59,7 +60,9 @@ pub fn narrow_masks(model: &mut Model, feeds: &[Feed]) -> Result<()> {
     for feed in feeds {
         let mut worker = Worker::default();
         for index in spread(feed.len(), PROBES) {
-            program.run(&mut worker, feed.entry.graph, feed.sample(index)?, &mut observer).at(|| feed.describe(index))?;
+            program
+                .run(&mut worker, feed.entry.graph, feed.sample(index)?, &mut observer)
+                .at(|| feed.describe(index))?;
         }
     }
     let depth = observer.span.width() + SILENT;
@@ -83,7 +86,8 @@ impl Observer for Scores {
         if let (Ok(scores), Some(&width)) = (tensor.values::<f32>(), tensor.shape().last())
             && self.values.contains(&(graph, value))
         {
-            let best = scores.chunks(width.max(1)).map(|row| row.iter().copied().fold(f32::MIN, f32::max));
+            let best =
+                scores.chunks(width.max(1)).map(|row| row.iter().copied().fold(f32::MIN, f32::max));
             self.span = self.span.union(Range::of(best.filter(|score| score.abs() < MASK / 2.0)));
         }
         Ok(())

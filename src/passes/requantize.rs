@@ -19,14 +19,18 @@ pub fn requantize(graph: &mut Graph) -> Result<()> {
     let (mut codes_of, mut replaced) = (HashMap::new(), HashMap::<ValueId, ValueId>::new());
     let mut made = HashMap::new();
     graph.rewrite(|graph, at| {
-        let (code, Some(mut input), &[output]) = (graph[at].code, graph[at].input(0), &graph[at].outputs[..]) else {
+        let (code, Some(mut input), &[output]) =
+            (graph[at].code, graph[at].input(0), &graph[at].outputs[..])
+        else {
             return Ok(true);
         };
         input = replaced.get(&input).copied().unwrap_or(input);
         if code == Op::DEQUANTIZE && is_activation(&graph[input]) && !graph[input].is_constant() {
             codes_of.insert(output, input);
         }
-        let Some(wanted) = graph[output].affine().filter(|_| code == Op::QUANTIZE && is_activation(&graph[output]))
+        let Some(wanted) = graph[output]
+            .affine()
+            .filter(|_| code == Op::QUANTIZE && is_activation(&graph[output]))
         else {
             return Ok(true);
         };
@@ -43,7 +47,12 @@ pub fn requantize(graph: &mut Graph) -> Result<()> {
         match if is_identity { Some(input) } else { made.get(&conversion).copied() } {
             Some(same) if !links.is_output(output) => replaced.insert(output, same),
             // An output keeps its id, so its producer writes there instead.
-            Some(same) if links.producer(same).is_some() && !links.is_output(same) && !graph[same].is_constant() && !replaced.contains_key(&same) => {
+            Some(same)
+                if links.producer(same).is_some()
+                    && !links.is_output(same)
+                    && !graph[same].is_constant()
+                    && !replaced.contains_key(&same) =>
+            {
                 replaced.insert(same, output)
             }
             _ if graph[input].is_constant() && graph[input].is_float() => {
@@ -65,15 +74,19 @@ pub fn requantize(graph: &mut Graph) -> Result<()> {
 }
 
 fn is_activation(value: &Value) -> bool {
-    matches!(value.dtype, TensorType::INT8 | TensorType::UINT8 | TensorType::INT16) && value.affine().is_some()
+    matches!(value.dtype, TensorType::INT8 | TensorType::UINT8 | TensorType::INT16)
+        && value.affine().is_some()
 }
 
 /// Infinities, as in fill values, become the extreme codes.
 fn quantized(reals: &Tensor, dtype: TensorType, affine: Affine) -> Result<Tensor> {
     let mut tensor = Pool::default().tensor(dtype, reals.shape())?;
-    let (reals, codes) = (reals.values::<f32>()?, dtype.codes().unwrap_or(crate::numeric::Codes::INT8));
+    let (reals, codes) =
+        (reals.values::<f32>()?, dtype.codes().unwrap_or(crate::numeric::Codes::INT8));
     match dtype {
-        TensorType::INT16 => lanes::map(reals, tensor.cast_mut(), |x| affine.quantize(x, codes) as i16),
+        TensorType::INT16 => {
+            lanes::map(reals, tensor.cast_mut(), |x| affine.quantize(x, codes) as i16)
+        }
         _ => lanes::map(reals, tensor.cast_mut(), |x| affine.quantize(x, codes) as u8),
     }
     Ok(tensor)

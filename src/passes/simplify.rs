@@ -105,7 +105,8 @@ fn matmul_as_dense(
             Some(data)
         }
     };
-    let scales = stored.quantization.as_deref().filter(|q| q.axis == wiring.axis || q.scales.len() == 1);
+    let scales =
+        stored.quantization.as_deref().filter(|q| q.axis == wiring.axis || q.scales.len() == 1);
     let quantization = scales.map(|q| crate::ir::Quantization { axis: 0, ..q.clone() }.into());
     let matrix = Value::new(stored.name.clone(), stored.dtype, &[wiring.rows, wiring.depth]);
     let weights = graph.add_value(Value { data, quantization, ..matrix });
@@ -117,7 +118,8 @@ fn matmul_as_dense(
 
 /// Returns whether the node keeps its place.
 fn gather_as_lookup(graph: &mut Graph, id: NodeId) -> Result<bool> {
-    let (&[Some(table), Some(mut ids)], &[output]) = (&graph[id].inputs[..], &graph[id].outputs[..])
+    let (&[Some(table), Some(mut ids)], &[output]) =
+        (&graph[id].inputs[..], &graph[id].outputs[..])
     else {
         return Ok(true);
     };
@@ -163,7 +165,8 @@ fn gather_as_lookup(graph: &mut Graph, id: NodeId) -> Result<bool> {
 }
 
 fn division_as_product(graph: &mut Graph, id: NodeId) -> Result<()> {
-    let (&[Some(dividend), Some(divisor)], &[output]) = (&graph[id].inputs[..], &graph[id].outputs[..])
+    let (&[Some(dividend), Some(divisor)], &[output]) =
+        (&graph[id].inputs[..], &graph[id].outputs[..])
     else {
         return Ok(());
     };

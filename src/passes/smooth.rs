@@ -32,8 +32,14 @@ enum Member {
 }
 
 /// Returns whether anything changed.
-pub fn smooth(model: &mut Model, statistics: &mut Statistics, forms: &Forms, store: &Store) -> Result<bool> {
-    let (wirings, mut partition) = (HashMap::<NodeKey, Wiring>::from_iter(Wiring::all(model)), Partition::default());
+pub fn smooth(
+    model: &mut Model,
+    statistics: &mut Statistics,
+    forms: &Forms,
+    store: &Store,
+) -> Result<bool> {
+    let (wirings, mut partition) =
+        (HashMap::<NodeKey, Wiring>::from_iter(Wiring::all(model)), Partition::default());
     for (key @ (id, _), wiring) in Wiring::all(model) {
         partition.join(Member::Layer(key), Member::Input((id, wiring.input)));
         partition.join(Member::Layer(key), Member::Weights(model[id][wiring.weights].buffer_key()));
@@ -45,17 +51,24 @@ pub fn smooth(model: &mut Model, statistics: &mut Statistics, forms: &Forms, sto
             _ => None,
         };
         let layers = Vec::from_iter(members.iter().filter_map(layer));
-        let Some(factors) = factors(model, &links, statistics, forms, &layers)? else { return Ok(None) };
+        let Some(factors) = factors(model, &links, statistics, forms, &layers)? else {
+            return Ok(None);
+        };
         let mut scaled = HashMap::new();
         for ((id, _), wiring) in &layers {
-            if let std::collections::hash_map::Entry::Vacant(slot) = scaled.entry(model[*id][wiring.weights].buffer_key()) {
+            if let std::collections::hash_map::Entry::Vacant(slot) =
+                scaled.entry(model[*id][wiring.weights].buffer_key())
+            {
                 slot.insert(scaled_weights(&model[*id], wiring, None, Some(&factors), store)?);
             }
         }
-        let weights = |&(key @ (id, _), wiring): &(NodeKey, Wiring)| (key, wiring, scaled[&model[id][wiring.weights].buffer_key()].clone());
+        let weights = |&(key @ (id, _), wiring): &(NodeKey, Wiring)| {
+            (key, wiring, scaled[&model[id][wiring.weights].buffer_key()].clone())
+        };
         Ok(Some((Vec::from_iter(layers.iter().map(weights)), factors)))
     };
-    let groups: Vec<Result<Option<(Vec<(NodeKey, Wiring, Value)>, Vec<f32>)>>> = partition.classes().par_iter().map(prepare).collect();
+    let groups: Vec<Result<Option<(Vec<(NodeKey, Wiring, Value)>, Vec<f32>)>>> =
+        partition.classes().par_iter().map(prepare).collect();
     let mut pending = HashMap::new();
     for group in groups {
         let Some((layers, factors)) = group? else { continue };
@@ -90,10 +103,15 @@ fn factors(
             && !is_on_a_grid(&graph[wiring.weights])
     };
     let profiled = layers.iter().find_map(|&(key @ (id, _), wiring)| {
-        let profile = statistics.get(&(id, wiring.input)).filter(|p| p.rows > 0.0 && p.channels().len() == width)?;
+        let profile = statistics
+            .get(&(id, wiring.input))
+            .filter(|p| p.rows > 0.0 && p.channels().len() == width)?;
         Some((key, wiring, profile.moments(width)))
     });
-    let Some((key @ (id, _), first, moments)) = profiled.filter(|_| layers.iter().all(is_free)) else { return Ok(None) };
+    let Some((key @ (id, _), first, moments)) = profiled.filter(|_| layers.iter().all(is_free))
+    else {
+        return Ok(None);
+    };
     let is_sub_byte = forms[&key].form.weights.is_some_and(|(dtype, _)| dtype < WeightType::Int8);
     if !is_sub_byte && !is_normalized(&model[id], &links[id.index()], first.input) {
         return Ok(None);
@@ -108,13 +126,16 @@ fn factors(
             }
         }
     }
-    let inputs = Vec::from_iter(moments.iter().map(|m| if is_sub_byte { m.mean_square } else { m.peak }));
+    let inputs =
+        Vec::from_iter(moments.iter().map(|m| if is_sub_byte { m.mean_square } else { m.peak }));
     let (floor, exponent) = if is_sub_byte { (1e-4, SUB_BYTE_EXPONENT / 2.0) } else { (0.05, 0.5) };
     let [inputs, columns] = [inputs, columns.to_vec()].map(|sizes| {
         let least = floor * median(&sizes);
         Vec::from_iter(sizes.into_iter().map(|size| size.max(least)))
     });
-    let factors = Vec::from_iter(inputs.iter().zip(columns).map(|(input, column)| (input / column).powf(exponent)));
+    let factors = Vec::from_iter(
+        inputs.iter().zip(columns).map(|(input, column)| (input / column).powf(exponent)),
+    );
     let middle = median(&factors);
     Ok(factors.iter().map(|factor| Some(factor / middle).filter(|f| f.is_normal())).collect())
 }
@@ -133,7 +154,9 @@ fn scale_inputs(
 ) -> Result<()> {
     let mut scaled = HashMap::new();
     graph.rewrite(|graph, at| {
-        let (Some(gains), Some(input)) = (pending.get(&(id, at)), graph[at].input(0)) else { return Ok(true) };
+        let (Some(gains), Some(input)) = (pending.get(&(id, at)), graph[at].input(0)) else {
+            return Ok(true);
+        };
         if !scaled.contains_key(&input) {
             let is_ours = |reader: &NodeId| pending.contains_key(&(id, *reader));
             let is_private = links.readers(input).iter().all(is_ours) && !links.is_output(input);
@@ -155,14 +178,21 @@ fn scale_inputs(
 
 /// Returns whether `value` is a product with a constant for each channel, which now has the gains.
 fn fold_into_gain(graph: &mut Graph, links: &Links, value: ValueId, gains: &[f32]) -> Result<bool> {
-    let is_product = |at: &NodeId| graph[*at].code == Op::MUL && graph[*at].activation() == Activation::NONE;
+    let is_product =
+        |at: &NodeId| graph[*at].code == Op::MUL && graph[*at].activation() == Activation::NONE;
     let Some(product) = links.producer(value).filter(is_product) else { return Ok(false) };
     for position in 0..2 {
-        let is_per_channel = |c: &ValueId| graph[*c].len() == gains.len() && graph[*c].shape.last() == Some(&gains.len());
+        let is_per_channel = |c: &ValueId| {
+            graph[*c].len() == gains.len() && graph[*c].shape.last() == Some(&gains.len())
+        };
         if let Some(constant) = graph[product].input(position).filter(is_per_channel)
             && let Some(old) = floats(graph, constant)
         {
-            let new = revised(graph, constant, &Vec::from_iter(old.iter().zip(gains).map(|(a, b)| a * b)))?;
+            let new = revised(
+                graph,
+                constant,
+                &Vec::from_iter(old.iter().zip(gains).map(|(a, b)| a * b)),
+            )?;
             set_input(&mut graph[product], position, new);
             return Ok(true);
         }

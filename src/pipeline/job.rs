@@ -8,8 +8,8 @@ use super::{refusal, statistics};
 use crate::calibrate::{Calibrator, Request, Statistics, spread};
 use crate::error::{Error, ErrorKind, Result, ensure, invalid};
 use crate::feed::Feed;
-use crate::ir::Model;
-use crate::ops::{Compute, WeightType, Wiring};
+use crate::ir::{Model, NodeKey};
+use crate::ops::{Compute, Form, WeightType, Wiring};
 use crate::options::{Activations, Io, Options, RangeMethod};
 use crate::passes::{Simplification, has_masks, legalize, narrow_masks, runnable, simplify};
 use crate::plan::{Choice, Forms, Planner, Policy, Promotions, Reason, complete};
@@ -57,30 +57,50 @@ struct Evidence {
 impl Job<'_> {
     pub fn run(&self) -> Result<Outcome> {
         let (options, mut summary) = (self.options, Summary::new(self.file.bytes().len()));
-        let (mut model, policy) = self.prepare(&mut summary.notices).map_err(|error| self.file.blame(error))?;
+        let (mut model, policy) =
+            self.prepare(&mut summary.notices).map_err(|error| self.file.blame(error))?;
+        let feeds = Vec::from_iter(
+            self.feeds
+                .iter()
+                .map(|feed| feed.screened(&mut summary.notices, &mut summary.warnings)),
+        );
         if policy.compute().is_integer() && !policy.allows_float() {
             ensure!(
                 options.statistics.is_empty() || !has_masks(&model),
                 "this model has an attention mask, which only samples can narrow to an integer range; use --calibration"
             );
-            narrow_masks(&mut model, &self.feeds)?;
+            narrow_masks(&mut model, &feeds)?;
         }
-        let Evidence { mut statistics, is_sketched, targets, measured, basis } = self.gather(&model, &policy, &mut summary.warnings)?;
+        let Evidence { mut statistics, is_sketched, targets, measured, basis } =
+            self.gather(&model, &policy, feeds)?;
         complete(&mut statistics, &model, &policy);
         let plain = Subject::new(model, statistics, is_sketched);
-        refusal::check_plan(&plain.model, &policy, &plain.planner(&policy).forms(&Promotions::new()), options)?;
+        refusal::check_plan(
+            &plain.model,
+            &policy,
+            &plain.planner(&policy).forms(&Promotions::new()),
+            options,
+        )?;
 
-        let gauge = (!measured.is_empty()).then(|| Gauge::new(&plain.model, measured.clone(), policy.target.rounding(), self.progress));
+        let gauge = (!measured.is_empty()).then(|| {
+            Gauge::new(&plain.model, measured.clone(), policy.target.rounding(), self.progress)
+        });
         let gauge = match gauge.transpose() {
             // Noise may be no valid input for a model.
             Err(error) if basis == Basis::Synthetic && error.kind() != ErrorKind::Cancelled => None,
             gauge => gauge?,
         };
-        let workshop = Workshop { policy: &policy, gauge: gauge.as_ref(), targets: &targets, progress: self.progress };
+        let workshop = Workshop {
+            policy: &policy,
+            gauge: gauge.as_ref(),
+            targets: &targets,
+            progress: self.progress,
+        };
         let (subject, base) = self.balance(&workshop, plain)?;
         let floor = Goal::Floor { centred: basis != Basis::Synthetic };
         let candidate = self.search(&Search { workshop, subject: &subject }, base, floor)?;
-        let floor = Some(floor).filter(|_| policy.weights >= WeightType::Int8 && !options.has_error_budget());
+        let floor = Some(floor)
+            .filter(|_| policy.weights >= WeightType::Int8 && !options.has_error_budget());
         summary.describe(&subject, &candidate, basis, floor, options)?;
         Ok(Outcome { subject, candidate, io: policy.io, measured, summary })
     }
@@ -93,7 +113,7 @@ impl Job<'_> {
     fn prepare(&self, notices: &mut Vec<String>) -> Result<(Model, Policy)> {
         let (options, mut model) = (self.options, self.source.clone());
         let resolution = self.recipe.map(|recipe| recipe.resolve(&model)).transpose()?;
-        let gathers_dynamically = |(&(id, at), form): (_, &crate::ops::Form)| {
+        let gathers_dynamically = |(&(id, at), form): (&NodeKey, &Form)| {
             model[id][at].code == Op::GATHER && form.compute == Compute::Dynamic
         };
         let how = Simplification {
@@ -108,7 +128,11 @@ impl Job<'_> {
             },
         };
         simplify(&mut model, how, &Store::default())?;
-        let headroom = if options.is_static() { legalize(&mut model, options.target)? } else { BTreeMap::new() };
+        let headroom = if options.is_static() {
+            legalize(&mut model, options.target)?
+        } else {
+            BTreeMap::new()
+        };
         let mut policy = Policy { headroom, ..Policy::new(options, &model)? };
         if let Some(resolution) = resolution {
             for (key, form) in resolution.forms {
@@ -116,19 +140,34 @@ impl Job<'_> {
             }
             let [inputs, outputs] = resolution.io;
             policy.io = options.io.unwrap_or(Io { inputs, outputs });
-            policy.activations = if policy.integer_only { Activations::Auto } else { Activations::Dynamic };
+            policy.activations =
+                if policy.integer_only { Activations::Auto } else { Activations::Dynamic };
             notices.extend(resolution.notices);
         }
-        refusal::check_plan(&model, &policy, &Planner::new(&model, &policy, None).forms(&Promotions::new()), options)?;
+        refusal::check_plan(
+            &model,
+            &policy,
+            &Planner::new(&model, &policy, None).forms(&Promotions::new()),
+            options,
+        )?;
         Ok((model, policy))
     }
 
-    fn gather(&self, model: &Model, policy: &Policy, warnings: &mut Vec<String>) -> Result<Evidence> {
+    fn gather(&self, model: &Model, policy: &Policy, feeds: Vec<Feed>) -> Result<Evidence> {
         let options = self.options;
-        let nothing = Evidence { statistics: Statistics::new(), is_sketched: false, targets: Targets::default(), measured: Vec::new(), basis: Basis::Synthetic };
+        let nothing = Evidence {
+            statistics: Statistics::new(),
+            is_sketched: false,
+            targets: Targets::default(),
+            measured: Vec::new(),
+            basis: Basis::Synthetic,
+        };
         if !options.statistics.is_empty() {
-            return Ok(Evidence { statistics: statistics::load(&options.statistics, model, self.file.bytes())?, ..nothing });
-        } else if self.feeds.is_empty() {
+            return Ok(Evidence {
+                statistics: statistics::load(&options.statistics, model, self.file.bytes())?,
+                ..nothing
+            });
+        } else if feeds.is_empty() {
             return Ok(Evidence { measured: samples::synthetic(model)?, ..nothing });
         }
         let (ratio, most) = match (options.max_drop, options.min_sqnr) {
@@ -136,37 +175,58 @@ impl Job<'_> {
             (_, Some(_)) => (3, 256),
             _ => (6, 64),
         };
-        let splits = self.feeds.iter().map(|feed| Split::new(model, feed.clone(), ratio, most));
-        let mut splits = splits.collect::<Result<Vec<_>>>()?;
+        let mut splits =
+            Vec::from_iter(feeds.into_iter().map(|feed| Split::new(model, feed, ratio, most)));
         let forms = Planner::new(model, policy, None).forms(&Promotions::new());
         let scope = |split: &Split| Scope::new(model, &forms, &split.feed, &split.calibration);
-        let mut scopes = Vec::from_iter(splits.iter().filter(|_| !options.fast).map(scope));
+        let scopes = Vec::from_iter(splits.iter().filter(|_| !options.fast).map(scope));
         let is_sketched = !needs_ranges(&forms, policy);
         for split in splits.iter_mut().filter(|_| is_sketched) {
-            split.calibration = spread(split.calibration.len(), SKETCH_SAMPLES).iter().map(|&at| split.calibration[at]).collect();
+            split.calibration = spread(split.calibration.len(), SKETCH_SAMPLES)
+                .iter()
+                .map(|&at| split.calibration[at])
+                .collect();
         }
-        let request = || Request {
-            values: is_sketched.then(|| Wiring::all(model).map(|((id, _), wiring)| (id, wiring.input)).collect()),
-            histograms: matches!(policy.method, Some(RangeMethod::Percentile(_) | RangeMethod::Entropy)),
-            layers: (scopes.iter().flat_map(|scope| scope.layers.clone())).filter(|(key, _)| forms[key].form.compute.is_integer()).collect(),
+        let request = Request {
+            values: is_sketched
+                .then(|| Wiring::all(model).map(|((id, _), wiring)| (id, wiring.input)).collect()),
+            histograms: matches!(
+                policy.method,
+                Some(RangeMethod::Percentile(_) | RangeMethod::Entropy)
+            ),
+            layers: (scopes.iter().flat_map(|scope| scope.layers.clone()))
+                .filter(|(key, _)| forms[key].form.compute.is_integer())
+                .collect(),
         };
-        let (cut, traced) = (runnable(model), Vec::from_iter(scopes.iter().map(|scope| &scope.samples[..])));
-        let (Calibrator { statistics, traces, .. }, oddities) =
-            samples::calibrate(|| Calibrator::new(&cut, request()), &mut splits, &traced, self.progress)?;
-        warnings.extend(oddities);
-        for (scope, split) in scopes.iter_mut().zip(&splits).filter(|_| !is_sketched) {
-            scope.samples.retain(|sample| split.calibration.binary_search(sample).is_ok());
+        let mut calibrator = Calibrator::new(&runnable(model), request);
+        self.progress
+            .begin("Calibrating", splits.iter().map(|split| split.calibration.len()).sum());
+        for (at, split) in splits.iter().enumerate() {
+            let traced = scopes.get(at).map_or(&[][..], |scope| &scope.samples);
+            calibrator.run(&split.feed, &split.calibration, traced, self.progress)?;
         }
-        let mut measured = splits.iter().map(|split| split.measured(warnings)).collect::<Result<Vec<_>>>()?;
-        measured.retain(|feed| feed.len() > 0);
-        let basis = if splits.iter().any(|split| split.held_back.is_empty()) { Basis::Calibration } else { Basis::HeldBack };
-        Ok(Evidence { statistics, is_sketched, targets: Targets { scopes, traces }, measured, basis })
+        let (Calibrator { statistics, traces, .. }, measured) =
+            (calibrator, splits.iter().map(Split::measured).collect());
+        let basis = if splits.iter().any(|split| split.held_back.is_empty()) {
+            Basis::Calibration
+        } else {
+            Basis::HeldBack
+        };
+        Ok(Evidence {
+            statistics,
+            is_sketched,
+            targets: Targets { scopes, traces },
+            measured,
+            basis,
+        })
     }
 
     /// Rebalances the channels, unless that measures worse, and builds the plain plan.
     fn balance(&self, workshop: &Workshop, plain: Subject) -> Result<(Subject, Candidate)> {
         let is_blind = self.options.fast || workshop.gauge.is_none();
-        let build = |subject: Subject| workshop.quick(&subject, &Promotions::new()).map(|candidate| (subject, candidate));
+        let build = |subject: Subject| {
+            workshop.quick(&subject, &Promotions::new()).map(|candidate| (subject, candidate))
+        };
         let Some(other) = rebalanced(workshop, &plain, is_blind)? else { return build(plain) };
         let other = build(other)?;
         if is_blind {
@@ -177,40 +237,72 @@ impl Job<'_> {
     }
 
     fn search(&self, search: &Search, base: Candidate, floor: Goal) -> Result<Candidate> {
-        let (Options { min_sqnr, max_drop, max_size, fast, block_size, .. }, policy) = (self.options, search.workshop.policy);
+        let (Options { min_sqnr, max_drop, max_size, fast, block_size, .. }, policy) =
+            (self.options, search.workshop.policy);
         let budget = Goal::Budget { min_sqnr: *min_sqnr, max_drop: *max_drop };
         let is_free = !fast && self.recipe.is_none() && base.reading.is_some();
         let found = match max_size {
             _ if self.options.has_error_budget() => {
-                let labelled = base.reading.as_ref().is_some_and(|reading| reading.accuracy_drop.is_some());
-                ensure!(max_drop.is_none() || labelled, "--max-drop needs an output with a score for each label");
+                let labelled =
+                    base.reading.as_ref().is_some_and(|reading| reading.accuracy_drop.is_some());
+                ensure!(
+                    max_drop.is_none() || labelled,
+                    "--max-drop needs an output with a score for each label"
+                );
                 search.meet_budget(base, budget)?
             }
             Some(ByteSize(bytes)) => search.fill(base, *bytes)?,
-            None if is_free && policy.weights < WeightType::Int8 && block_size.is_none() => search.promote_worst(base)?,
-            None if is_free && policy.weights == WeightType::Int8 && policy.may_promote_to_float() => search.reach_floor(base, floor)?,
+            None if is_free && policy.weights < WeightType::Int8 && block_size.is_none() => {
+                search.promote_worst(base)?
+            }
+            None if is_free
+                && policy.weights == WeightType::Int8
+                && policy.may_promote_to_float() =>
+            {
+                search.reach_floor(base, floor)?
+            }
             None => search.polish_if(base, |_| true)?,
         };
         let size = ByteSize::from(found.file.len());
-        let missed = |text: String| Err(Error::new(ErrorKind::BudgetMissed, format_args!("{text}; nothing was written")));
+        let missed = |text: String| {
+            Err(Error::new(ErrorKind::BudgetMissed, format_args!("{text}; nothing was written")))
+        };
         match (&found.reading, max_size) {
-            (Some(reading), _) if self.options.has_error_budget() && shortfall(&found, budget) > 0.0 => {
+            (Some(reading), _)
+                if self.options.has_error_budget() && shortfall(&found, budget) > 0.0 =>
+            {
                 let sqnr = budget.worst(reading).filter(|_| min_sqnr.is_some()).map(|score| {
-                    format!("`{}` at {:.1} dB, or {:.1} at the lower bound", score.probe.name, score.sqnr_db.value, score.sqnr_db.value - score.sqnr_db.margin)
+                    format!(
+                        "`{}` at {:.1} dB, or {:.1} at the lower bound",
+                        score.probe.name,
+                        score.sqnr_db.value,
+                        score.sqnr_db.value - score.sqnr_db.margin
+                    )
                 });
                 let drop = reading.accuracy_drop.filter(|_| max_drop.is_some()).map(|drop| {
-                    format!("a drop of {:.1} points, or {:.1} at the upper bound", drop.value, drop.value + drop.margin)
+                    format!(
+                        "a drop of {:.1} points, or {:.1} at the upper bound",
+                        drop.value,
+                        drop.value + drop.margin
+                    )
                 });
-                missed(format!("the budget cannot be met: the best model has {}", Vec::from_iter(sqnr.into_iter().chain(drop)).join(" and ")))
+                missed(format!(
+                    "the budget cannot be met: the best model has {}",
+                    Vec::from_iter(sqnr.into_iter().chain(drop)).join(" and ")
+                ))
             }
-            (_, Some(most)) if size > *most => missed(format!("the smallest model found takes {size} ({} bytes), more than {most}", size.0)),
+            (_, Some(most)) if size > *most => missed(format!(
+                "the smallest model found takes {size} ({} bytes), more than {most}",
+                size.0
+            )),
             _ => Ok(found),
         }
     }
 }
 
 fn needs_ranges(forms: &Forms, policy: &Policy) -> bool {
-    policy.io != Io::both(TensorType::FLOAT32) || forms.values().any(|choice| choice.form.compute.is_integer())
+    policy.io != Io::both(TensorType::FLOAT32)
+        || forms.values().any(|choice| choice.form.compute.is_integer())
 }
 
 /// Refuses data that does not suit the options, before any work.
@@ -218,7 +310,10 @@ pub fn check_data(options: &Options, feeds: &[Feed]) -> Result<()> {
     if !feeds.is_empty() && !options.statistics.is_empty() {
         return Err(invalid!("give either --calibration or --statistics, not both"));
     }
-    ensure!(!options.has_error_budget() || !feeds.is_empty(), "--min-sqnr and --max-drop need --calibration samples to measure on");
+    ensure!(
+        !options.has_error_budget() || !feeds.is_empty(),
+        "--min-sqnr and --max-drop need --calibration samples to measure on"
+    );
     ensure!(
         options.max_drop.is_none() || feeds.iter().any(|feed| feed.label(0).is_some()),
         "--max-drop needs the samples' classes: give --labels, or sort images into class folders"

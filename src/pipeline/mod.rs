@@ -25,7 +25,7 @@ use crate::progress::Progress;
 use crate::recipe::Recipe;
 use crate::size::ByteSize;
 use crate::source::ModelFile;
-use crate::tflite::Bundle;
+use crate::tflite::{Bundle, SECTION_ALIGNMENT};
 use job::{Job, Outcome, check_data};
 
 /// A quantized model, or a bundle with quantized models.
@@ -64,28 +64,50 @@ struct Part {
 ///
 /// If the model, the data or the options are wrong, the target cannot run the model, a budget
 /// cannot be met, or `progress` cancels.
-pub fn quantize(file: &ModelFile, data: &Data, options: &Options, progress: &dyn Progress) -> Result<Quantized> {
+pub fn quantize(
+    file: &ModelFile,
+    data: &Data,
+    options: &Options,
+    progress: &dyn Progress,
+) -> Result<Quantized> {
     options.validate()?;
     let recipe = options.recipe.as_ref().map(Recipe::load).transpose()?;
     if Bundle::is_one(file.bytes()) {
-        return quantize_bundle(file, data, options, recipe.as_ref(), progress).map_err(|error| file.blame(error));
+        return quantize_bundle(file, data, options, recipe.as_ref(), progress)
+            .map_err(|error| file.blame(error));
     }
     let source = file.import()?;
     let feeds = if data.is_empty() { Vec::new() } else { data.feeds(&source)? };
     check_data(options, &feeds)?;
-    let notices = Vec::from_iter(feeds.iter().flat_map(|feed| feed.notices()));
-    let mut outcome = Job { file, source: &source, feeds, options, recipe: recipe.as_ref(), progress }.run()?;
-    let (mut summary, pieces) = (std::mem::take(&mut outcome.summary), vec![outcome.candidate.file.clone()]);
-    summary.notices.splice(..0, notices);
-    Ok(Quantized { summary, original: file.clone(), pieces, parts: vec![Part { section: None, source, outcome }] })
+    let mut outcome =
+        Job { file, source: &source, feeds, options, recipe: recipe.as_ref(), progress }.run()?;
+    let (summary, pieces) =
+        (std::mem::take(&mut outcome.summary), vec![outcome.candidate.file.clone()]);
+    Ok(Quantized {
+        summary,
+        original: file.clone(),
+        pieces,
+        parts: vec![Part { section: None, source, outcome }],
+    })
 }
 
 /// Samples go to each model that they fit.
-fn quantize_bundle(file: &ModelFile, data: &Data, options: &Options, recipe: Option<&Recipe>, progress: &dyn Progress) -> Result<Quantized> {
-    let (mut bundle, mut summary) = (Bundle::parse(file.bytes())?, Summary::new(file.bytes().len()));
+fn quantize_bundle(
+    file: &ModelFile,
+    data: &Data,
+    options: &Options,
+    recipe: Option<&Recipe>,
+    progress: &dyn Progress,
+) -> Result<Quantized> {
+    let (mut bundle, mut summary) =
+        (Bundle::parse(file.bytes())?, Summary::new(file.bytes().len()));
     let (mut models, mut misfit) = (Vec::new(), None);
-    for (at, section) in bundle.sections.iter().enumerate().filter(|(_, section)| section.is_model) {
-        let (name, own) = (section.model_type.clone().unwrap_or_else(|| format!("section {at}")), ModelFile::from_bytes(section.bytes.clone()));
+    for (at, section) in bundle.sections.iter().enumerate().filter(|(_, section)| section.is_model)
+    {
+        let (name, own) = (
+            section.model_type.clone().unwrap_or_else(|| format!("section {at}")),
+            ModelFile::from_bytes(section.bytes.clone()),
+        );
         let recipe = match recipe.map(|recipe| recipe.for_section(section.model_type.as_deref())) {
             Some(None) => continue,
             recipe => recipe.flatten(),
@@ -93,7 +115,9 @@ fn quantize_bundle(file: &ModelFile, data: &Data, options: &Options, recipe: Opt
         let source = own.import().at(|| &name)?;
         let feeds = if data.is_empty() { Ok(Vec::new()) } else { data.feeds(&source) };
         let feeds = feeds.unwrap_or_else(|error| {
-            summary.notices.push(format!("the samples do not fit `{name}`, so it is quantized without: {error}"));
+            summary.notices.push(format!(
+                "the samples do not fit `{name}`, so it is quantized without: {error}"
+            ));
             misfit = Some(error);
             Vec::new()
         });
@@ -103,13 +127,22 @@ fn quantize_bundle(file: &ModelFile, data: &Data, options: &Options, recipe: Opt
         return Err(error);
     }
     ensure!(!models.is_empty(), "the bundle holds no TFLite model to quantize");
-    ensure!(models.len() == 1 || options.max_size.is_none(), "--max-size cannot be shared out among the bundle's {} models", models.len());
+    ensure!(
+        models.len() == 1 || options.max_size.is_none(),
+        "--max-size cannot be shared out among the bundle's {} models",
+        models.len()
+    );
     let mut parts = Vec::new();
     for (at, name, own, source, feeds, recipe) in models {
         check_data(options, &feeds).at(|| &name)?;
-        let rest = (file.bytes().len() - own.bytes().len() + Bundle::ALIGNMENT) as u64;
-        let options = &Options { max_size: options.max_size.map(|most| ByteSize(most.0.saturating_sub(rest))), ..options.clone() };
-        let mut outcome = Job { file: &own, source: &source, feeds, options, recipe, progress }.run().at(|| &name)?;
+        let rest = (file.bytes().len() - own.bytes().len() + SECTION_ALIGNMENT) as u64;
+        let options = &Options {
+            max_size: options.max_size.map(|most| ByteSize(most.0.saturating_sub(rest))),
+            ..options.clone()
+        };
+        let mut outcome = Job { file: &own, source: &source, feeds, options, recipe, progress }
+            .run()
+            .at(|| &name)?;
         summary.absorb(std::mem::take(&mut outcome.summary));
         bundle.sections[at].bytes = outcome.candidate.file.clone();
         parts.push(Part { section: Some(name), source, outcome });
@@ -134,18 +167,29 @@ impl Quantized {
     ///
     /// If it cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        write_atomically(path, |file| self.pieces.iter().try_for_each(|piece| file.write_all(piece)))
+        write_atomically(path, |file| {
+            self.pieces.iter().try_for_each(|piece| file.write_all(piece))
+        })
     }
 
     /// The recipe that gives every operator the form that it has here.
     pub fn recipe(&self) -> Recipe {
         let of = |Part { source, outcome, .. }: &Part| {
-            let form = |id, at| outcome.candidate.draft.forms.get(&(id, at)).map_or(Form::FLOAT, |choice| choice.form);
+            let form = |id, at| {
+                outcome
+                    .candidate
+                    .draft
+                    .forms
+                    .get(&(id, at))
+                    .map_or(Form::FLOAT, |choice| choice.form)
+            };
             Recipe::from_forms(source, form, [outcome.io.inputs, outcome.io.outputs])
         };
         match &self.parts[..] {
             [part @ Part { section: None, .. }] => of(part),
-            parts => Recipe::from_sections(parts.iter().filter_map(|part| Some((part.section.clone()?, of(part))))),
+            parts => Recipe::from_sections(
+                parts.iter().filter_map(|part| Some((part.section.clone()?, of(part)))),
+            ),
         }
     }
 }

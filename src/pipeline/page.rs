@@ -2,7 +2,7 @@
 
 use super::job::Outcome;
 use super::{Basis, Quantized};
-use crate::calibrate::{Calibrator, Request, Screen};
+use crate::calibrate::{Calibrator, Request};
 use crate::check::{CheckOptions, check_feeds};
 use crate::error::{Result, unsupported};
 use crate::passes::runnable;
@@ -18,15 +18,29 @@ impl Quantized {
     ///
     /// If the samples can no longer be read, or the file is a bundle.
     pub fn report(&self, progress: &dyn Progress) -> Result<Report> {
-        let [part] = &self.parts[..] else { return Err(unsupported!("a report covers one model, not a bundle")) };
-        part.section.as_ref().map_or(Ok(()), |_| Err(unsupported!("a report covers one model, not a bundle")))?;
+        let [part] = &self.parts[..] else {
+            return Err(unsupported!("a report covers one model, not a bundle"));
+        };
+        part.section
+            .as_ref()
+            .map_or(Ok(()), |_| Err(unsupported!("a report covers one model, not a bundle")))?;
         let (file, summary) = (self.to_file(), &self.summary);
         let mut report = Report::new(&self.original, &file)?;
         report.warnings.clone_from(&summary.warnings);
         report.float_operators.clone_from(&summary.float_operators);
-        if summary.measurement.as_ref().is_some_and(|measurement| measurement.basis != Basis::Synthetic) {
+        if summary
+            .measurement
+            .as_ref()
+            .is_some_and(|measurement| measurement.basis != Basis::Synthetic)
+        {
             let options = CheckOptions { layers: true, ..CheckOptions::default() };
-            report.check = Some(check_feeds(&self.original, &file, &part.outcome.measured, &options, progress)?);
+            report.check = Some(check_feeds(
+                &self.original,
+                &file,
+                |_| Ok(part.outcome.measured.clone()),
+                &options,
+                progress,
+            )?);
             report.histograms = histograms(&part.outcome, progress)?;
         }
         Ok(report)
@@ -35,18 +49,29 @@ impl Quantized {
 
 fn histograms(outcome: &Outcome, progress: &dyn Progress) -> Result<Vec<TensorHistogram>> {
     let (model, written) = (&outcome.subject.model, &outcome.candidate.draft.encodings.written);
-    let request = Request { values: Some(written.keys().copied().collect()), histograms: true, ..Request::default() };
+    let request = Request {
+        values: Some(written.keys().copied().collect()),
+        histograms: true,
+        ..Request::default()
+    };
     let mut calibrator = Calibrator::new(&runnable(model), request);
     progress.begin("Counting", outcome.measured.iter().map(|feed| feed.len()).sum());
     for feed in outcome.measured.iter().filter(|_| !written.is_empty()) {
-        calibrator.run(feed, &Vec::from_iter(0..feed.len()), &[], &Screen::default(), progress)?;
+        calibrator.run(feed, &Vec::from_iter(0..feed.len()), &[], progress)?;
     }
-    let values = model.graphs().flat_map(|(id, graph)| graph.nodes().flat_map(|(_, node)| &node.outputs).map(move |&value| (id, value)));
+    let values = model.graphs().flat_map(|(id, graph)| {
+        graph.nodes().flat_map(|(_, node)| &node.outputs).map(move |&value| (id, value))
+    });
     let histogram = |key @ (id, value)| {
         let (profile, chosen) = (calibrator.statistics.get(&key)?, written.get(&key)?.range());
         let span = profile.range().union(chosen);
         let counts = profile.histogram.as_ref()?.linear(span, BINS);
-        Some(TensorHistogram::new(&*model[id][value].name, [span.min, span.max], &counts, [chosen.min, chosen.max]))
+        Some(TensorHistogram::new(
+            &*model[id][value].name,
+            [span.min, span.max],
+            &counts,
+            [chosen.min, chosen.max],
+        ))
     };
     Ok(values.filter_map(histogram).collect())
 }

@@ -7,9 +7,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::samples::{self, Split};
 use crate::calibrate::file::{StatisticsFile, fingerprint};
-use crate::calibrate::{Calibrator, Profile, Request, Screen, Statistics};
+use crate::calibrate::{Calibrator, Profile, Request, Statistics};
 use crate::data::Data;
 use crate::error::{Context, Result, ensure};
 use crate::ir::Model;
@@ -44,15 +43,23 @@ pub fn calibrate(file: &ModelFile, data: &Data, progress: &dyn Progress) -> Resu
     let mut model = file.import()?;
     let feeds = data.feeds(&model)?;
     // The rewrites for the strictest target keep every value of the others.
-    simplify(&mut model, Simplification { least_bits: 0, float_lookups: false }, &Store::default())?;
+    simplify(
+        &mut model,
+        Simplification { least_bits: 0, float_lookups: false },
+        &Store::default(),
+    )?;
     legalize(&mut model, Target::Micro)?;
-    let mut notices = Vec::from_iter(feeds.iter().flat_map(|feed| feed.notices()));
-    let whole = |feed| Ok(Split { screen: Screen::new(&feed)?, calibration: (0..feed.len()).collect(), held_back: Vec::new(), feed });
-    let (mut splits, cut) = (feeds.into_iter().map(whole).collect::<Result<Vec<_>>>()?, runnable(&model));
-    let fresh = || Calibrator::new(&cut, Request { histograms: true, ..Request::default() });
-    let (Calibrator { statistics, .. }, oddities) = samples::calibrate(fresh, &mut splits, &[], progress)?;
-    notices.extend(oddities);
-    let samples = splits.iter().map(|split| split.calibration.len()).sum();
+    let (mut notices, mut warnings) = (Vec::new(), Vec::new());
+    let feeds = Vec::from_iter(feeds.iter().map(|feed| feed.screened(&mut notices, &mut warnings)));
+    let samples = feeds.iter().map(|feed| feed.len()).sum();
+    let mut calibrator =
+        Calibrator::new(&runnable(&model), Request { histograms: true, ..Request::default() });
+    progress.begin("Calibrating", samples);
+    for feed in &feeds {
+        calibrator.run(feed, &Vec::from_iter(0..feed.len()), &[], progress)?;
+    }
+    notices.extend(warnings);
+    let statistics = calibrator.statistics;
     let file = StatisticsFile::new(fingerprint(file.bytes()), &model, &statistics, samples);
     Ok(Calibration { samples, tensors: statistics.len(), notices, file })
 }
@@ -94,11 +101,16 @@ fn merge_ranges(statistics: &mut Statistics, model: &Model, json: &[u8]) -> Resu
     let (ranges, mut matched) = (calibration_ranges(json)?, HashMap::new());
     for (id, graph) in model.graphs() {
         let computed = graph.values().filter(|(_, value)| value.is_float() && !value.is_constant());
-        matched.extend(computed.filter_map(|(at, value)| Some(((id, at), *ranges.get(&*value.name)?))));
+        matched.extend(
+            computed.filter_map(|(at, value)| Some(((id, at), *ranges.get(&*value.name)?))),
+        );
     }
     ensure!(!matched.is_empty(), "it names no tensor of this model");
     for (key, range) in matched {
-        statistics.entry(key).or_default().merge(&Profile::of_range(range.within(crate::calibrate::BOUNDED)));
+        statistics
+            .entry(key)
+            .or_default()
+            .merge(&Profile::of_range(range.within(crate::calibrate::BOUNDED)));
     }
     Ok(())
 }

@@ -82,35 +82,68 @@ impl Summary {
     }
 
     /// `floor` is the goal that the model should have reached unasked.
-    pub(super) fn describe(&mut self, subject: &Subject, candidate: &Candidate, basis: Basis, floor: Option<Goal>, options: &Options) -> Result<()> {
+    pub(super) fn describe(
+        &mut self,
+        subject: &Subject,
+        candidate: &Candidate,
+        basis: Basis,
+        floor: Option<Goal>,
+        options: &Options,
+    ) -> Result<()> {
         self.bytes = candidate.file.len().into();
         for (&(id, at), choice) in &candidate.draft.forms {
             let (graph, node) = (&subject.model[id], &subject.model[id][at]);
             *self.forms.entry(form_name(choice.form)).or_default() += 1;
-            if let Some(reason) = choice.reason.as_ref().filter(|_| !choice.form.compute.is_integer()) {
+            if let Some(reason) =
+                choice.reason.as_ref().filter(|_| !choice.form.compute.is_integer())
+            {
                 let (name, operator) = (graph.name_of(node).to_owned(), node.kind());
-                self.float_operators.push(FloatOperator { name, operator, reason: reason.to_string() });
+                self.float_operators.push(FloatOperator {
+                    name,
+                    operator,
+                    reason: reason.to_string(),
+                });
             }
-            let input = Wiring::of(graph, node).map(|wiring| wiring.input).filter(|_| choice.form.compute.is_integer());
-            let is_zero = |input: &_| subject.statistics.get(&(id, *input)).is_some_and(|profile| profile.range().width() == 0.0);
+            let input = Wiring::of(graph, node)
+                .map(|wiring| wiring.input)
+                .filter(|_| choice.form.compute.is_integer());
+            let is_zero = |input: &_| {
+                subject
+                    .statistics
+                    .get(&(id, *input))
+                    .is_some_and(|profile| profile.range().width() == 0.0)
+            };
             self.warnings.extend(input.filter(is_zero).map(|input| {
-                format!("`{}` was zero in every sample, so its range is a guess; set it with --range", shortened(&graph[input].name))
+                format!(
+                    "`{}` was zero in every sample, so its range is a guess; set it with --range",
+                    shortened(&graph[input].name)
+                )
             }));
         }
         self.warnings.dedup();
-        let has = |wanted: fn(&crate::plan::Choice) -> bool| candidate.draft.forms.values().any(wanted);
-        let has_blocks = has(|choice| matches!(choice.form.weights, Some((_, Granularity::Block(_)))));
+        let has =
+            |wanted: fn(&crate::plan::Choice) -> bool| candidate.draft.forms.values().any(wanted);
+        let has_blocks =
+            has(|choice| matches!(choice.form.weights, Some((_, Granularity::Block(_)))));
         if has_blocks {
             self.notices.push("blockwise layers run on XNNPACK and LiteRT's builtin kernels; its reference kernels compute them wrongly".to_owned());
         }
         if has(|choice| choice.reason == Some(Reason::NotReached)) {
-            self.notices.push("no sample reached some operators, so their activations stay float".to_owned());
+            self.notices.push(
+                "no sample reached some operators, so their activations stay float".to_owned(),
+            );
         }
-        let needed = options.target.backends() - if has_blocks { Backends::REFERENCE } else { Backends::NONE };
+        let needed = options.target.backends()
+            - if has_blocks { Backends::REFERENCE } else { Backends::NONE };
         let breaches = crate::inspect::breaches(&crate::tflite::import(&candidate.file)?);
-        self.warnings.extend(breaches.iter().filter(|breach| breach.hurts.intersects(needed)).map(ToString::to_string));
+        self.warnings.extend(breaches.iter().filter(|breach| breach.hurts.intersects(needed)).map(
+            |breach| {
+                format!("{} `{}`: {}", breach.operator, shortened(&breach.name), breach.reason)
+            },
+        ));
         if let Some(reading) = &candidate.reading {
-            self.warnings.extend(floor.and_then(|floor| under_floor(reading, floor, basis, options)));
+            self.warnings
+                .extend(floor.and_then(|floor| under_floor(reading, floor, basis, options)));
             self.measurement = Some(Measurement::new(reading, basis));
         }
         Ok(())
@@ -118,13 +151,28 @@ impl Summary {
 
     /// Adds another model of the same bundle.
     pub(super) fn absorb(&mut self, other: Self) {
-        other.forms.into_iter().for_each(|(form, count)| *self.forms.entry(form).or_default() += count);
+        other
+            .forms
+            .into_iter()
+            .for_each(|(form, count)| *self.forms.entry(form).or_default() += count);
         self.float_operators.extend(other.float_operators);
-        self.notices.extend(other.notices.into_iter().filter(|notice| !self.notices.contains(notice)).collect::<Vec<_>>());
+        self.notices.extend(
+            other
+                .notices
+                .into_iter()
+                .filter(|notice| !self.notices.contains(notice))
+                .collect::<Vec<_>>(),
+        );
         self.warnings.extend(other.warnings);
         match (&mut self.measurement, other.measurement) {
-            (Some(ours), Some(theirs)) if ours.basis == theirs.basis => ours.outputs.extend(theirs.outputs),
-            (ours, Some(theirs)) if ours.as_ref().is_none_or(|ours| ours.basis == Basis::Synthetic) => *ours = Some(theirs),
+            (Some(ours), Some(theirs)) if ours.basis == theirs.basis => {
+                ours.outputs.extend(theirs.outputs)
+            }
+            (ours, Some(theirs))
+                if ours.as_ref().is_none_or(|ours| ours.basis == Basis::Synthetic) =>
+            {
+                *ours = Some(theirs)
+            }
             _ => {}
         }
     }
@@ -140,22 +188,37 @@ fn form_name(form: Form) -> String {
     match form.weights {
         None => compute.to_owned(),
         Some((WeightType::Fp16, _)) => format!("{compute} with fp16 weights"),
-        Some((dtype, Granularity::Block(size))) => format!("{compute} with int{} weights in blocks of {size}", dtype.bits()),
+        Some((dtype, Granularity::Block(size))) => {
+            format!("{compute} with int{} weights in blocks of {size}", dtype.bits())
+        }
         Some((dtype, _)) => format!("{compute} with int{} weights", dtype.bits()),
     }
 }
 
 fn under_floor(reading: &Reading, floor: Goal, basis: Basis, options: &Options) -> Option<String> {
     let score = floor.worst(reading).filter(|_| floor.shortfall(reading) > 0.0)?;
-    let (name, sqnr, bound) = (shortened(&score.probe.name), score.sqnr_db.value, score.sqnr_db.value - score.sqnr_db.margin);
+    let (name, sqnr, bound) = (
+        shortened(&score.probe.name),
+        score.sqnr_db.value,
+        score.sqnr_db.value - score.sqnr_db.margin,
+    );
     let finding = match score.mean_db.filter(|_| bound >= FLOOR_DB) {
-        Some(mean) => format!("`{name}` reaches only {:.1} dB without its mean over the samples, where {CENTRED_FLOOR_DB} is safe", sqnr - mean),
-        None => format!("`{name}` reaches only {sqnr:.1} dB ({bound:.1} at the lower bound), where {FLOOR_DB} is safe"),
+        Some(mean) => format!(
+            "`{name}` reaches only {:.1} dB without its mean over the samples, where {CENTRED_FLOOR_DB} is safe",
+            sqnr - mean
+        ),
+        None => format!(
+            "`{name}` reaches only {sqnr:.1} dB ({bound:.1} at the lower bound), where {FLOOR_DB} is safe"
+        ),
     };
     let remedy = match options.activations {
-        _ if basis == Basis::Synthetic => "this is an estimate on noise, so give --calibration samples",
+        _ if basis == Basis::Synthetic => {
+            "this is an estimate on noise, so give --calibration samples"
+        }
         _ if options.fast => "run without --fast",
-        _ if options.recipe.is_some() => "run without the recipe, or give the worst layers more bits in it",
+        _ if options.recipe.is_some() => {
+            "run without the recipe, or give the worst layers more bits in it"
+        }
         Activations::Int8 => "try --activations auto or int16",
         _ if options.is_integer_only() => "try --min-sqnr 20, which mixes in int16",
         _ => "`quantize check --layers` finds the cause",
@@ -165,13 +228,21 @@ fn under_floor(reading: &Reading, floor: Goal, basis: Basis, options: &Options) 
 
 impl Measurement {
     fn new(reading: &Reading, basis: Basis) -> Self {
-        let outputs = reading.scores.iter().filter(|score| score.probe.role != Role::Logits).map(|score| OutputError {
-            name: score.probe.name.clone(),
-            sqnr_db: score.sqnr_db.value,
-            lower_bound_db: score.sqnr_db.value - score.sqnr_db.margin,
-            centered_sqnr_db: score.mean_db.map(|mean| score.sqnr_db.value - mean),
-        });
-        Self { basis, samples: reading.samples, outputs: outputs.collect(), accuracy_drop: reading.accuracy_drop.map(|drop| drop.value) }
+        let outputs =
+            reading.scores.iter().filter(|score| score.probe.role != Role::Logits).map(|score| {
+                OutputError {
+                    name: score.probe.name.clone(),
+                    sqnr_db: score.sqnr_db.value,
+                    lower_bound_db: score.sqnr_db.value - score.sqnr_db.margin,
+                    centered_sqnr_db: score.mean_db.map(|mean| score.sqnr_db.value - mean),
+                }
+            });
+        Self {
+            basis,
+            samples: reading.samples,
+            outputs: outputs.collect(),
+            accuracy_drop: reading.accuracy_drop.map(|drop| drop.value),
+        }
     }
 }
 
@@ -186,24 +257,45 @@ impl Display for Summary {
         for FloatOperator { operator, reason, .. } in &self.float_operators {
             *reasons.entry(reason).or_default().entry(operator).or_default() += 1;
         }
-        section(f, "In float", reasons.into_iter().map(|(reason, kinds)| {
-            format!("{}: {reason}", Vec::from_iter(kinds.iter().map(|(kind, count)| format!("{count} {kind}"))).join(", "))
-        }))?;
+        section(
+            f,
+            "In float",
+            reasons.into_iter().map(|(reason, kinds)| {
+                format!(
+                    "{}: {reason}",
+                    Vec::from_iter(kinds.iter().map(|(kind, count)| format!("{count} {kind}")))
+                        .join(", ")
+                )
+            }),
+        )?;
         let Some(Measurement { basis, samples, outputs, accuracy_drop }) = &self.measurement else {
-            return writeln!(f, "Error      not measured, as there were no samples to run; use `quantize check`");
+            return writeln!(
+                f,
+                "Error      not measured, as there were no samples to run; use `quantize check`"
+            );
         };
         let heading = match basis {
             Basis::HeldBack => format!("measured on {samples} held-back samples"),
-            Basis::Calibration => format!("measured on the {samples} calibration samples, too few to hold any back"),
+            Basis::Calibration => {
+                format!("measured on the {samples} calibration samples, too few to hold any back")
+            }
             Basis::Synthetic => format!("an estimate from {samples} synthetic probes"),
         };
-        let outputs = outputs.iter().map(|output| format!("{:.1} dB SQNR  {}", output.sqnr_db, shortened(&output.name)));
+        let outputs = outputs
+            .iter()
+            .map(|output| format!("{:.1} dB SQNR  {}", output.sqnr_db, shortened(&output.name)));
         let drop = accuracy_drop.map(|drop| format!("{:+.1} points of accuracy", 0.0 - drop));
         section(f, "Error", [heading].into_iter().chain(outputs).chain(drop))
     }
 }
 
-fn section(f: &mut fmt::Formatter<'_>, heading: &str, lines: impl Iterator<Item = String>) -> fmt::Result {
+fn section(
+    f: &mut fmt::Formatter<'_>,
+    heading: &str,
+    lines: impl Iterator<Item = String>,
+) -> fmt::Result {
     let headings = [heading].into_iter().chain(std::iter::repeat(""));
-    headings.zip(lines).try_for_each(|(heading, line)| writeln!(f, "{heading:<11}{}", Printable(&line)))
+    headings
+        .zip(lines)
+        .try_for_each(|(heading, line)| writeln!(f, "{heading:<11}{}", Printable(&line)))
 }

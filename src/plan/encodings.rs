@@ -51,7 +51,10 @@ impl Encoding {
 
     /// The same real numbers in another type.
     fn retyped(self, dtype: TensorType) -> Self {
-        let shifted = |by| Self { dtype, affine: Affine::new(self.affine.scale, self.affine.zero_point + by) };
+        let shifted = |by| Self {
+            dtype,
+            affine: Affine::new(self.affine.scale, self.affine.zero_point + by),
+        };
         match (self.dtype, dtype) {
             (from, to) if from == to => self,
             (TensorType::INT8, TensorType::UINT8) => shifted(128),
@@ -97,7 +100,17 @@ impl Encodings {
         for (id, graph) in model.graphs() {
             let (links, imposed) = (graph.links(), HashMap::new());
             let encodings = &mut encodings;
-            let mut encoder = Encoder { id, graph, links, policy, forms, statistics, importance, imposed, encodings };
+            let mut encoder = Encoder {
+                id,
+                graph,
+                links,
+                policy,
+                forms,
+                statistics,
+                importance,
+                imposed,
+                encodings,
+            };
             encoder.impose_ranges();
             graph.order.iter().try_for_each(|&at| encoder.encode(at))?;
             if entries.contains(&id) {
@@ -123,7 +136,10 @@ struct Encoder<'a> {
 
 impl Encoder<'_> {
     fn integer_form(&self, at: NodeId) -> Option<Form> {
-        self.forms.get(&(self.id, at)).map(|choice| choice.form).filter(|form| form.compute.is_integer())
+        self.forms
+            .get(&(self.id, at))
+            .map(|choice| choice.form)
+            .filter(|form| form.compute.is_integer())
     }
 
     /// Passes each range backwards through the operators that only select, where clipping the
@@ -140,14 +156,22 @@ impl Encoder<'_> {
             for &(position, input) in &inputs {
                 let wanted = match node.outputs[..] {
                     _ if self.links.sole_reader(input) != Some(at) => None,
-                    _ if is_control_flow(node) => self.encodings.read.get(&((self.id, at), position)).copied(),
+                    _ if is_control_flow(node) => {
+                        self.encodings.read.get(&((self.id, at), position)).copied()
+                    }
                     // XNNPACK is much faster where this operand has no zero point.
-                    _ if node.code == Op::BATCH_MATMUL && position == 1 && dtype == TensorType::INT8 => {
+                    _ if node.code == Op::BATCH_MATMUL
+                        && position == 1
+                        && dtype == TensorType::INT8 =>
+                    {
                         let affine = Affine::symmetric(self.own(input, dtype).range(), Codes::INT8);
                         Some(Encoding { dtype, affine })
                     }
-                    [output] if scales(node) == Scales::Selected && self.graph[output].is_float() => {
-                        let narrows = self.graph[output].len() < self.graph[input].len() || is_clamp(node);
+                    [output]
+                        if scales(node) == Scales::Selected && self.graph[output].is_float() =>
+                    {
+                        let narrows =
+                            self.graph[output].len() < self.graph[input].len() || is_clamp(node);
                         let is_decided = self.decided(output, dtype).is_some();
                         (narrows || is_decided || inputs.len() > 1).then(|| self.own(output, dtype))
                     }
@@ -160,25 +184,37 @@ impl Encoder<'_> {
 
     /// The encoding that the file, the user or a reader has settled for a value.
     fn decided(&self, value: ValueId, dtype: TensorType) -> Option<Encoding> {
-        let by_user = self.policy.ranges.get(&(self.id, value)).map(|&range| Encoding::covering(range, dtype));
+        let by_user = self
+            .policy
+            .ranges
+            .get(&(self.id, value))
+            .map(|&range| Encoding::covering(range, dtype));
         let imposed = self.imposed.get(&value).copied().filter(|imposed| imposed.dtype == dtype);
-        by_user.or(pin(self.graph, &self.links, value).map(|pinned| pinned.retyped(dtype))).or(imposed)
+        by_user
+            .or(pin(self.graph, &self.links, value).map(|pinned| pinned.retyped(dtype)))
+            .or(imposed)
     }
 
     /// The best encoding for a value, whoever writes it.
     fn own(&self, value: ValueId, dtype: TensorType) -> Encoding {
         let key = (self.id, value);
         let Some(profile) = self.statistics.get(&key) else {
-            return self.decided(value, dtype).unwrap_or_else(|| Encoding::covering(constant_range(self.graph, value), dtype));
+            return self
+                .decided(value, dtype)
+                .unwrap_or_else(|| Encoding::covering(constant_range(self.graph, value), dtype));
         };
         self.decided(value, dtype).unwrap_or_else(|| {
             let extremes = profile.range();
             if dtype == TensorType::INT16 {
                 let factor = self.policy.headroom.get(&key).copied().unwrap_or(INT16_HEADROOM);
-                return Encoding::covering(Range { min: extremes.min * factor, max: extremes.max * factor }, dtype);
+                return Encoding::covering(
+                    Range { min: extremes.min * factor, max: extremes.max * factor },
+                    dtype,
+                );
             }
             let domain = self.domain(value);
-            let mut range = ranges::best(profile, self.importance.of(key), domain, self.policy.method);
+            let mut range =
+                ranges::best(profile, self.importance.of(key), domain, self.policy.method);
             if self.policy.method.is_none() {
                 let is_input = self.links.producer(value).is_none();
                 if is_input && range.width() > INPUT_SHRINKAGE * extremes.width() {
@@ -208,7 +244,10 @@ impl Encoder<'_> {
     /// Whether the largest elements may be picked from the value, so that clipping would tie them.
     fn is_ranked(&self, value: ValueId) -> bool {
         let ranks = |reader: &NodeId| {
-            matches!(self.graph[*reader].code, Op::SOFTMAX | Op::LOG_SOFTMAX | Op::ARG_MAX | Op::TOPK_V2)
+            matches!(
+                self.graph[*reader].code,
+                Op::SOFTMAX | Op::LOG_SOFTMAX | Op::ARG_MAX | Op::TOPK_V2
+            )
         };
         self.links.is_output(value) || self.links.readers(value).iter().any(ranks)
     }
@@ -216,25 +255,31 @@ impl Encoder<'_> {
     /// The encoding in which a value reaches a reader that takes any.
     fn arriving(&self, value: ValueId, dtype: TensorType) -> Encoding {
         let key = (self.id, value);
-        let border = self.encodings.borders.get(&key).filter(|_| self.links.producer(value).is_none());
+        let border =
+            self.encodings.borders.get(&key).filter(|_| self.links.producer(value).is_none());
         match self.encodings.written.get(&key).or(border) {
-            Some(&written) if written.dtype == dtype || dtype == TensorType::INT16 => written.retyped(dtype),
+            Some(&written) if written.dtype == dtype || dtype == TensorType::INT16 => {
+                written.retyped(dtype)
+            }
             _ => self.own(value, dtype),
         }
     }
 
     fn encode(&mut self, at: NodeId) -> Result<()> {
         let (graph, node) = (self.graph, &self.graph[at]);
-        let Some(form) = self.integer_form(at).filter(|_| !is_control_flow(node)) else { return Ok(()) };
+        let Some(form) = self.integer_form(at).filter(|_| !is_control_flow(node)) else {
+            return Ok(());
+        };
         let (inputs, dtype) = (real_inputs(graph, node), form.compute.dtype());
         let mut read = Vec::from_iter(inputs.iter().map(|&(position, input)| {
             let is_slope = node.code == Op::PRELU && position == 1;
             self.arriving(input, if is_slope { TensorType::INT8 } else { dtype })
         }));
         let written = match (scales(node), real_outputs(graph, node).next()) {
-            (Scales::Fixed { int8, int16 }, _) => {
-                Some(Encoding { dtype, affine: if form.compute == Compute::Int8 { int8 } else { int16 } })
-            }
+            (Scales::Fixed { int8, int16 }, _) => Some(Encoding {
+                dtype,
+                affine: if form.compute == Compute::Int8 { int8 } else { int16 },
+            }),
             (Scales::Free, Some(_)) => None,
             (_, Some(output)) if read.is_empty() || read.iter().any(|other| *other != read[0]) => {
                 let shared = self.own(output, dtype);
@@ -253,7 +298,9 @@ impl Encoder<'_> {
         for output in real_outputs(graph, node) {
             let encoding = match written {
                 Some(encoding) => encoding,
-                None => self.own(output, dtype).with_least_scale(self.least_scale(node, form, &read)?),
+                None => {
+                    self.own(output, dtype).with_least_scale(self.least_scale(node, form, &read)?)
+                }
             };
             self.encodings.written.insert((self.id, output), encoding);
         }
@@ -265,23 +312,29 @@ impl Encoder<'_> {
 
     fn least_scale(&self, node: &Node, form: Form, read: &[Encoding]) -> Result<f32> {
         let scales = Vec::from_iter(read.iter().map(|encoding| encoding.affine.scale));
-        if let (Some(wiring), Some((dtype, _)), &[input]) = (Wiring::of(self.graph, node), form.weights, &scales[..]) {
+        if let (Some(wiring), Some((dtype, _)), &[input]) =
+            (Wiring::of(self.graph, node), form.weights, &scales[..])
+        {
             let peak = crate::weights::peak(self.graph[wiring.weights].tensor()?.values()?);
             return Ok(input * peak / Codes::signed(dtype.bits()).max as f32 / MOST_MULTIPLIER);
         }
-        Ok(ops::descriptor(node).map_or(0.0, |descriptor| (descriptor.least_output_scale)(&scales, form.compute)))
+        Ok(ops::descriptor(node)
+            .map_or(0.0, |descriptor| (descriptor.least_output_scale)(&scales, form.compute)))
     }
 
     fn encode_borders(&mut self) -> Result<()> {
         let (graph, io) = (self.graph, self.policy.io);
         let borders = graph.inputs.iter().map(|&value| (value, io.inputs));
-        for (value, dtype) in borders.chain(graph.outputs.iter().map(|&value| (value, io.outputs))) {
+        for (value, dtype) in borders.chain(graph.outputs.iter().map(|&value| (value, io.outputs)))
+        {
             if dtype == TensorType::FLOAT32 || !graph[value].is_float() {
                 continue;
             }
             if !self.statistics.contains_key(&(self.id, value)) && !graph[value].is_constant() {
                 let name = &graph[value].name;
-                return Err(invalid!("`{name}` has no range, so it cannot be {dtype}; give --calibration samples that reach it, or --range"));
+                return Err(invalid!(
+                    "`{name}` has no range, so it cannot be {dtype}; give --calibration samples that reach it, or --range"
+                ));
             }
             let inner = if dtype == TensorType::UINT8 { TensorType::INT8 } else { dtype };
             let encoding = self.arriving(value, inner).retyped(dtype);

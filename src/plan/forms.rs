@@ -79,7 +79,8 @@ impl<'a> Planner<'a> {
         for (at, node) in graph.nodes() {
             let source = |input| {
                 let producer: NodeId = links.producer(input)?;
-                behind[producer.index()].or(ops::descriptor(&graph[producer]).is_none().then_some(producer))
+                behind[producer.index()]
+                    .or(ops::descriptor(&graph[producer]).is_none().then_some(producer))
             };
             behind[at.index()] = node.operands().find_map(source);
         }
@@ -91,7 +92,8 @@ impl<'a> Planner<'a> {
             let profile = self.statistics.and_then(|statistics| statistics.get(&(id, input)));
             profile.is_some_and(|profile| profile.unbounded || profile.range().min < MASKED)
         };
-        let softmaxes = graph.nodes().filter(|(_, node)| matches!(node.code, Op::SOFTMAX | Op::LOG_SOFTMAX));
+        let softmaxes =
+            graph.nodes().filter(|(_, node)| matches!(node.code, Op::SOFTMAX | Op::LOG_SOFTMAX));
         softmaxes.filter(|(_, node)| node.operands().any(is_masked)).map(|(at, _)| at).collect()
     }
 
@@ -99,7 +101,8 @@ impl<'a> Planner<'a> {
         let mut forms = Forms::new();
         for (id, graph) in self.model.graphs() {
             for (at, node) in graph.nodes().filter(|(_, node)| is_real(graph, node)) {
-                let promoted = promotions.get(&(id, at)).and_then(|&form| self.settle((id, at), form).ok());
+                let promoted =
+                    promotions.get(&(id, at)).and_then(|&form| self.settle((id, at), form).ok());
                 let choice = match promoted {
                     Some(form) => Choice::because(form, Reason::Promoted),
                     None => self.choose((id, at), &forms),
@@ -133,13 +136,15 @@ impl<'a> Planner<'a> {
     fn check_ranges(&self, (id, at): NodeKey) -> Result<(), Reason> {
         let (graph, node) = (&self.model[id], &self.model[id][at]);
         let inputs = real_inputs(graph, node).into_iter().map(|(_, input)| input);
-        let mut values = inputs.chain(real_outputs(graph, node)).filter(|&value| !graph[value].is_constant());
+        let mut values =
+            inputs.chain(real_outputs(graph, node)).filter(|&value| !graph[value].is_constant());
         let behind = self.graphs[id.index()].behind[at.index()];
         let is_known = match self.statistics {
             Some(statistics) => values.all(|value| statistics.contains_key(&(id, value))),
             None => behind.is_none(),
         };
-        let sampled = || self.statistics.is_none_or(|all| all.values().any(|profile| profile.rows > 0.0));
+        let sampled =
+            || self.statistics.is_none_or(|all| all.values().any(|profile| profile.rows > 0.0));
         match behind {
             _ if is_known => Ok(()),
             _ if !sampled() => Err(Reason::NoSamples),
@@ -160,7 +165,8 @@ impl<'a> Planner<'a> {
         if !compute.is_integer() {
             return self.in_float(key, Reason::Requested);
         }
-        let integer = |compute| self.settle(key, Form { compute, weights: Some(self.weights(key)) });
+        let integer =
+            |compute| self.settle(key, Form { compute, weights: Some(self.weights(key)) });
         let pinned = |value| pin(graph, &survey.links, value).is_some();
         let is_trained = real_outputs(graph, node).any(pinned);
         let mark = survey.marks[at.index()].clone().filter(|_| !is_trained);
@@ -169,8 +175,12 @@ impl<'a> Planner<'a> {
             (Err(reason @ (Reason::NoSamples | Reason::Unknown)), _) => self.in_float(key, reason),
             _ if is_table => Choice { reason: None, ..self.in_float(key, Reason::NoKernel) },
             (_, Some(mark)) if policy.allows_float() => self.in_float(key, mark),
-            (_, Some(mark)) if let Ok(form) = integer(Compute::Int16) => Choice::because(form, mark),
-            (Ok(_), _) if policy.allows_float() && !is_trained && self.follows_floats(key, earlier) => {
+            (_, Some(mark)) if let Ok(form) = integer(Compute::Int16) => {
+                Choice::because(form, mark)
+            }
+            (Ok(_), _)
+                if policy.allows_float() && !is_trained && self.follows_floats(key, earlier) =>
+            {
                 self.in_float(key, Reason::AmongFloats)
             }
             (Ok(form), _) => Choice { form, reason: None },
@@ -189,9 +199,12 @@ impl<'a> Planner<'a> {
     fn follows_floats(&self, (id, at): NodeKey, earlier: &Forms) -> bool {
         let (graph, links) = (&self.model[id], &self.graphs[id.index()].links);
         let node = &graph[at];
-        let moves = ops::descriptor(node).is_some_and(|descriptor| descriptor.scales == Scales::Selected);
+        let moves =
+            ops::descriptor(node).is_some_and(|descriptor| descriptor.scales == Scales::Selected);
         let is_float = |(_, input): (usize, ValueId)| match links.producer(input) {
-            Some(source) => earlier.get(&(id, source)).is_some_and(|choice| !choice.form.compute.is_integer()),
+            Some(source) => {
+                earlier.get(&(id, source)).is_some_and(|choice| !choice.form.compute.is_integer())
+            }
             None if graph[input].is_constant() => true,
             None => !moves && self.policy.io.inputs == TensorType::FLOAT32,
         };
@@ -203,9 +216,13 @@ impl<'a> Planner<'a> {
     fn weights(&self, (id, at): NodeKey) -> (WeightType, Granularity) {
         let (graph, policy) = (&self.model[id], self.policy);
         let is_delicate = Wiring::of(graph, &graph[at]).is_some_and(|wiring| {
-            wiring.kind() == LayerKind::Depthwise || (wiring.kind() == LayerKind::Conv && wiring.depth <= 4)
+            wiring.kind() == LayerKind::Depthwise
+                || (wiring.kind() == LayerKind::Conv && wiring.depth <= 4)
         });
-        (if is_delicate { policy.weights.max(WeightType::Int8) } else { policy.weights }, policy.granularity)
+        (
+            if is_delicate { policy.weights.max(WeightType::Int8) } else { policy.weights },
+            policy.granularity,
+        )
     }
 
     /// The form of a node whose activations stay float.
@@ -237,7 +254,8 @@ impl<'a> Planner<'a> {
     /// Returns to float each integer operator that only leads to float ones and follows no layer.
     fn drop_idle_integers(&self, id: GraphId, forms: &mut Forms) {
         let (graph, links) = (&self.model[id], &self.graphs[id.index()].links);
-        let is_integer = |forms: &Forms, at| forms.get(&(id, at)).is_some_and(|c| c.form.compute.is_integer());
+        let is_integer =
+            |forms: &Forms, at| forms.get(&(id, at)).is_some_and(|c| c.form.compute.is_integer());
         let mut useful = vec![false; graph.node_count()];
         let anchors = |at: NodeId, node: &Node| {
             let mut values = node.operands().chain(node.outputs.iter().copied());
@@ -262,8 +280,10 @@ impl<'a> Planner<'a> {
 
     /// Gives the smallest dynamic layers fp16 weights, as far as that costs little.
     fn spare_small_layers(&self, forms: &mut Forms) {
-        let layers = Vec::from_iter(Wiring::all(self.model).filter(|(key, _)| forms.contains_key(key)));
-        let total: usize = layers.iter().map(|(key, wiring)| weight_bytes(wiring, forms[key].form)).sum();
+        let layers =
+            Vec::from_iter(Wiring::all(self.model).filter(|(key, _)| forms.contains_key(key)));
+        let total: usize =
+            layers.iter().map(|(key, wiring)| weight_bytes(wiring, forms[key].form)).sum();
         let mut allowance = total as f64 * SMALL_LAYER_ALLOWANCE;
         let mut small = Vec::from_iter(layers.iter().filter(|(key, wiring)| {
             wiring.weight_count() < SMALL_LAYER
@@ -271,9 +291,14 @@ impl<'a> Planner<'a> {
                 && !self.policy.fixed.contains_key(key)
         }));
         small.sort_by_key(|(_, wiring)| wiring.weight_count());
-        let fp16 = Form { compute: Compute::Float, weights: Some((WeightType::Fp16, Granularity::Tensor)) };
+        let fp16 = Form {
+            compute: Compute::Float,
+            weights: Some((WeightType::Fp16, Granularity::Tensor)),
+        };
         for (key, wiring) in small {
-            let (Some(choice), Ok(form)) = (forms.get_mut(key), self.settle(*key, fp16)) else { continue };
+            let (Some(choice), Ok(form)) = (forms.get_mut(key), self.settle(*key, fp16)) else {
+                continue;
+            };
             let cost = weight_bytes(wiring, form) as f64 - weight_bytes(wiring, choice.form) as f64;
             if cost <= allowance {
                 (allowance, choice.form) = (allowance - cost.max(0.0), form);
@@ -285,5 +310,6 @@ impl<'a> Planner<'a> {
 /// Whether the node computes with floats, as opposed to converting them or reading their shape.
 fn is_real(graph: &Graph, node: &Node) -> bool {
     let converts = matches!(node.code, Op::QUANTIZE | Op::DEQUANTIZE);
-    !converts && (real_outputs(graph, node).next().is_some() || !real_inputs(graph, node).is_empty())
+    !converts
+        && (real_outputs(graph, node).next().is_some() || !real_inputs(graph, node).is_empty())
 }

@@ -45,11 +45,21 @@ impl Importance {
     }
 
     /// The importance of `len` channels of a node's output before its fused activation.
-    pub fn before_activation(&self, key: ValueKey, node: &Node, statistics: &Statistics, len: usize) -> Vec<f32> {
+    pub fn before_activation(
+        &self,
+        key: ValueKey,
+        node: &Node,
+        statistics: &Statistics,
+        len: usize,
+    ) -> Vec<f32> {
         let mut importance = resampled(self.of(key), len);
         if node.activation() != Activation::NONE || matches!(node.code, Op::RELU | Op::RELU6) {
-            let moments = statistics.get(&key).map(|profile| profile.moments(len)).unwrap_or_default();
-            importance.iter_mut().zip(moments).for_each(|(g, m)| *g *= m.nonzero.max(LEAST_PASSING));
+            let moments =
+                statistics.get(&key).map(|profile| profile.moments(len)).unwrap_or_default();
+            importance
+                .iter_mut()
+                .zip(moments)
+                .for_each(|(g, m)| *g *= m.nonzero.max(LEAST_PASSING));
         }
         importance
     }
@@ -57,7 +67,10 @@ impl Importance {
     fn add(&mut self, sweep: &Sweep, value: ValueId, amounts: &[f32]) {
         let len = sweep.channels(value);
         let total = self.0.entry((sweep.id, value)).or_insert_with(|| vec![0.0; len]);
-        total.iter_mut().zip(resampled(amounts, len)).for_each(|(sum, g)| *sum = (*sum + g).min(1e30));
+        total
+            .iter_mut()
+            .zip(resampled(amounts, len))
+            .for_each(|(sum, g)| *sum = (*sum + g).min(1e30));
     }
 
     /// Counts a value as an output.
@@ -85,7 +98,9 @@ impl Importance {
             for input in computed.clone() {
                 let other = inputs.iter().copied().find(|&other| other != input).unwrap_or(input);
                 let gains = sweep.gains(node, input, other, output);
-                let before = Vec::from_iter(after.iter().zip(gains.iter().cycle()).map(|(g, gain)| g * gain));
+                let before = Vec::from_iter(
+                    after.iter().zip(gains.iter().cycle()).map(|(g, gain)| g * gain),
+                );
                 self.add(sweep, input, &before);
             }
         }
@@ -106,8 +121,11 @@ impl Sweep<'_> {
         let constant = constant.as_ref().and_then(|tensor| tensor.values::<f32>().ok());
         match (constant, self.statistics.get(&(self.id, value))) {
             (Some(values), _) => {
-                let mean_square = values.iter().map(|x| x * x).sum::<f32>() / values.len().max(1) as f32;
-                let of = |at: usize| if values.len() == len { values[at] * values[at] } else { mean_square };
+                let mean_square =
+                    values.iter().map(|x| x * x).sum::<f32>() / values.len().max(1) as f32;
+                let of = |at: usize| {
+                    if values.len() == len { values[at] * values[at] } else { mean_square }
+                };
                 (0..len).map(|at| Moments { mean_square: of(at), ..Moments::UNKNOWN }).collect()
             }
             (None, Some(profile)) => profile.moments(len),
@@ -122,19 +140,26 @@ impl Sweep<'_> {
     /// The noise variance in the output's channels, for one unit in `input`.
     fn gains(&self, node: &Node, input: ValueId, other: ValueId, output: ValueId) -> Vec<f32> {
         let len = self.channels(output);
-        let each = |value, f: fn(Moments) -> f32| self.moments(value, len).into_iter().map(f).collect();
-        let shrinkage = (self.graph[output].len() as f32 / self.graph[input].len().max(1) as f32).max(1e-9);
-        let selects = ops::descriptor(node).is_some_and(|d| matches!(d.scales, Scales::Selected | Scales::Averaged));
+        let each =
+            |value, f: fn(Moments) -> f32| self.moments(value, len).into_iter().map(f).collect();
+        let shrinkage =
+            (self.graph[output].len() as f32 / self.graph[input].len().max(1) as f32).max(1e-9);
+        let selects = ops::descriptor(node)
+            .is_some_and(|d| matches!(d.scales, Scales::Selected | Scales::Averaged));
         match node.code {
             Op::ADD | Op::SUB | Op::RELU | Op::RELU6 => vec![1.0],
             Op::MUL => each(other, |m| m.mean_square.min(1e12)),
             Op::MEAN | Op::AVERAGE_POOL_2D => vec![shrinkage],
             Op::SUM | Op::CONCATENATION | Op::PACK => vec![1.0 / shrinkage],
-            Op::LOGISTIC | Op::SOFTMAX => each(output, |m| (m.mean - m.mean_square).max(1e-4) / 8.0),
+            Op::LOGISTIC | Op::SOFTMAX => {
+                each(output, |m| (m.mean - m.mean_square).max(1e-4) / 8.0)
+            }
             Op::TANH => each(output, |m| (1.0 - m.mean_square).max(0.1).powi(2)),
             Op::HARD_SWISH | Op::GELU | Op::ELU | Op::LEAKY_RELU | Op::PRELU => {
                 let pairs = self.moments(output, len).into_iter().zip(self.moments(input, len));
-                pairs.map(|(y, x)| (y.mean_square / x.mean_square.max(1e-12)).clamp(0.03, 1.0)).collect()
+                pairs
+                    .map(|(y, x)| (y.mean_square / x.mean_square.max(1e-12)).clamp(0.03, 1.0))
+                    .collect()
             }
             _ if selects => vec![1.0],
             // Other operators are taken to keep the relative error.

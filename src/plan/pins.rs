@@ -9,13 +9,20 @@ use crate::schema::{BuiltinOperator as Op, TensorType};
 
 /// The parameters of the integer value that a float one is made from, or is made into.
 pub fn pin(graph: &Graph, links: &Links, value: ValueId) -> Option<Encoding> {
-    let producer = links.producer(value).map(|id| &graph[id]).filter(|node| node.code == Op::DEQUANTIZE);
-    let reader = links.sole_reader(value).map(|id| &graph[id]).filter(|node| node.code == Op::QUANTIZE);
-    let codes = producer.and_then(|node| node.input(0)).or(reader.and_then(|node| node.outputs.first().copied()));
+    let producer =
+        links.producer(value).map(|id| &graph[id]).filter(|node| node.code == Op::DEQUANTIZE);
+    let reader =
+        links.sole_reader(value).map(|id| &graph[id]).filter(|node| node.code == Op::QUANTIZE);
+    let codes = producer
+        .and_then(|node| node.input(0))
+        .or(reader.and_then(|node| node.outputs.first().copied()));
     let codes = &graph[codes?];
     let encoding = Encoding { dtype: codes.dtype, affine: codes.affine()? };
     let usable = matches!(codes.dtype, TensorType::INT8 | TensorType::UINT8 | TensorType::INT16);
-    (usable && !codes.is_constant() && encoding.affine.scale.is_normal() && encoding.affine.scale > 0.0)
+    (usable
+        && !codes.is_constant()
+        && encoding.affine.scale.is_normal()
+        && encoding.affine.scale > 0.0)
         .then_some(encoding)
 }
 
@@ -45,12 +52,15 @@ pub fn complete(statistics: &mut Statistics, model: &Model, policy: &Policy) {
             let range = match ops::descriptor(node).map(|descriptor| descriptor.scales) {
                 Some(Scales::Fixed { int8, .. }) => Some(int8.range(Codes::INT8)),
                 Some(Scales::Selected | Scales::Averaged) => {
-                    let ranges: Option<Vec<_>> = real_inputs(graph, node).into_iter().map(known).collect();
+                    let ranges: Option<Vec<_>> =
+                        real_inputs(graph, node).into_iter().map(known).collect();
                     ranges.and_then(|ranges| ranges.into_iter().reduce(Range::union))
                 }
                 _ => None,
             };
-            for (output, range) in real_outputs(graph, node).zip(std::iter::repeat(range).map_while(|r| r)) {
+            for (output, range) in
+                real_outputs(graph, node).zip(std::iter::repeat(range).map_while(|r| r))
+            {
                 statistics.entry((id, output)).or_insert_with(|| Profile::of_range(range));
             }
         }

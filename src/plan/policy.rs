@@ -98,7 +98,10 @@ fn kept_float(patterns: &[String], model: &Model) -> Result<BTreeMap<NodeKey, Ch
                 }
             }
         }
-        ensure!(matched, "--keep-float `{pattern}` matches no operator; `quantize inspect` lists them");
+        ensure!(
+            matched,
+            "--keep-float `{pattern}` matches no operator; `quantize inspect` lists them"
+        );
     }
     Ok(fixed)
 }
@@ -109,14 +112,19 @@ fn named_ranges(named: &[NamedRange], model: &Model) -> Result<BTreeMap<ValueKey
         let mut keys = Vec::new();
         for (id, graph) in model.graphs() {
             let live = graph.live_values();
-            let named = graph.values().filter(|(at, value)| live[at.index()] && *value.name == *tensor);
+            let named =
+                graph.values().filter(|(at, value)| live[at.index()] && *value.name == *tensor);
             keys.extend(named.map(|(at, _)| (id, at)));
         }
         for signature in &model.signatures {
             let ports = signature.inputs.iter().chain(&signature.outputs);
-            keys.extend(ports.filter(|port| port.name == *tensor).map(|p| (signature.graph, p.value)));
+            keys.extend(
+                ports.filter(|port| port.name == *tensor).map(|p| (signature.graph, p.value)),
+            );
         }
-        keys.retain(|&(graph, value)| model[graph][value].is_float() && !model[graph][value].is_constant());
+        keys.retain(|&(graph, value)| {
+            model[graph][value].is_float() && !model[graph][value].is_constant()
+        });
         ensure!(!keys.is_empty(), "--range: the model has no float activation named `{tensor}`");
         ranges.extend(keys.into_iter().map(|key| (key, *range)));
     }

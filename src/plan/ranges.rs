@@ -12,7 +12,12 @@ const STEPS: f64 = 255.0;
 
 /// The int8 range of a value, inside `domain`, beyond which its readers see no difference.
 /// `importance` weighs each channel.
-pub fn best(profile: &Profile, importance: &[f32], domain: Range, method: Option<RangeMethod>) -> Range {
+pub fn best(
+    profile: &Profile,
+    importance: &[f32],
+    domain: Range,
+    method: Option<RangeMethod>,
+) -> Range {
     let extremes = profile.range().within(domain);
     match (method, &profile.histogram) {
         _ if extremes.width() == 0.0 || profile.blocks == 0.0 => extremes,
@@ -27,24 +32,31 @@ fn least_error(profile: &Profile, importance: &[f32], extremes: Range) -> Range 
     let channels = profile.channels().len();
     let weight = |channel: usize| f64::from(importance.get(channel).copied().unwrap_or(1.0));
     let moments = profile.moments(channels);
-    let rounded: f64 = (0..channels).map(|c| weight(c) * f64::from(moments[c].nonzero) * profile.rows).sum();
+    let rounded: f64 =
+        (0..channels).map(|c| weight(c) * f64::from(moments[c].nonzero) * profile.rows).sum();
     // Where a block's extreme is clipped, some of its neighbours are too.
     let clip_weight = CLIP_WEIGHT * (profile.rows / profile.blocks).cbrt();
-    let [upper, lower] = [(true, extremes.max), (false, -extremes.min)].map(|(is_upper, extreme)| {
-        if extreme <= 0.0 {
-            return vec![(0.0, 0.0)];
-        }
-        let mut mass = [0.0; 101];
-        for channel in 0..channels {
-            for (magnitude, count) in profile.tail(channel, is_upper) {
-                let percent = (100.0 * magnitude / extreme).round().min(100.0) as usize;
-                mass[percent] += weight(channel) * f64::from(count);
+    let [upper, lower] =
+        [(true, extremes.max), (false, -extremes.min)].map(|(is_upper, extreme)| {
+            if extreme <= 0.0 {
+                return vec![(0.0, 0.0)];
             }
-        }
-        let unit = f64::from(extreme) / 100.0;
-        let cost = |end: usize| (end..=100).map(|at| mass[at] * ((at - end) as f64 * unit).powi(2)).sum::<f64>();
-        (LEAST_PERCENT..=100).rev().map(|end| (end as f64 * unit, clip_weight * cost(end))).collect()
-    });
+            let mut mass = [0.0; 101];
+            for channel in 0..channels {
+                for (magnitude, count) in profile.tail(channel, is_upper) {
+                    let percent = (100.0 * magnitude / extreme).round().min(100.0) as usize;
+                    mass[percent] += weight(channel) * f64::from(count);
+                }
+            }
+            let unit = f64::from(extreme) / 100.0;
+            let cost = |end: usize| {
+                (end..=100).map(|at| mass[at] * ((at - end) as f64 * unit).powi(2)).sum::<f64>()
+            };
+            (LEAST_PERCENT..=100)
+                .rev()
+                .map(|end| (end as f64 * unit, clip_weight * cost(end)))
+                .collect()
+        });
     let mut best = (f64::INFINITY, extremes);
     for &(max, upper_cost) in &upper {
         for &(min, lower_cost) in &lower {

@@ -36,7 +36,10 @@ pub fn is_normalized(graph: &Graph, links: &Links, value: ValueId) -> bool {
     for _ in 0..REACH {
         let sources = level.iter().filter_map(|&value| links.producer(value)).map(|id| &graph[id]);
         let sources = Vec::from_iter(sources.filter(|node| !has_weights(graph, node)).take(16));
-        if sources.iter().any(|node| matches!(node.code, Op::RSQRT | Op::SQRT | Op::STABLEHLO_COMPOSITE)) {
+        if sources
+            .iter()
+            .any(|node| matches!(node.code, Op::RSQRT | Op::SQRT | Op::STABLEHLO_COMPOSITE))
+        {
             return true;
         }
         level = sources.iter().flat_map(|node| node.operands()).collect();
@@ -66,7 +69,8 @@ pub fn has_weights(graph: &Graph, node: &Node) -> bool {
     };
     Wiring::of(graph, node).is_some()
         || ops::descriptor(node).is_some_and(|descriptor| descriptor.lower_state.is_some())
-        || (matches!(node.code, Op::GATHER | Op::GATHER_ND) && real_inputs(graph, node).iter().any(is_table))
+        || (matches!(node.code, Op::GATHER | Op::GATHER_ND)
+            && real_inputs(graph, node).iter().any(is_table))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -95,9 +99,10 @@ impl<'a> Marks<'a> {
                 let inputs = node.operands().filter(|&input| graph[input].is_float());
                 inputs.filter_map(|input| self.links.producer(input)).collect()
             }
-            Direction::Downstream => {
-                real_outputs(graph, node).flat_map(|output| self.links.readers(output)).copied().collect()
-            }
+            Direction::Downstream => real_outputs(graph, node)
+                .flat_map(|output| self.links.readers(output))
+                .copied()
+                .collect(),
         }
     }
 
@@ -135,7 +140,8 @@ impl<'a> Marks<'a> {
     pub fn mark_up_to_layers(&mut self, seeds: &[NodeId], reason: &Reason) -> Vec<NodeId> {
         let mut layers = Vec::new();
         for direction in [Direction::Upstream, Direction::Downstream] {
-            let [inside, border] = self.region(seeds, direction, |node| !has_weights(self.graph, node));
+            let [inside, border] =
+                self.region(seeds, direction, |node| !has_weights(self.graph, node));
             self.mark(&inside, reason);
             layers.extend(border);
         }
@@ -150,7 +156,8 @@ impl<'a> Marks<'a> {
         let attends = |(id, _): (NodeId, &Node)| {
             nearest_source(graph, links, id, |node| node.code == Op::SOFTMAX)
         };
-        let attention = Vec::from_iter(graph.nodes().filter(|(_, node)| is_product(node)).filter_map(attends));
+        let attention =
+            Vec::from_iter(graph.nodes().filter(|(_, node)| is_product(node)).filter_map(attends));
         let mut roots = Vec::from_iter(norms(graph, links).iter().map(|norm| norm.root));
         // Converters wrap norms and attention in composites.
         let composites = graph.nodes().filter(|(_, node)| node.code == Op::STABLEHLO_COMPOSITE);
@@ -172,12 +179,23 @@ impl<'a> Marks<'a> {
             (has_weights(graph, node) && node.activation() != Activation::NONE)
                 || matches!(
                     node.code,
-                    Op::RELU6 | Op::LEAKY_RELU | Op::PRELU | Op::ELU | Op::GELU | Op::HARD_SWISH
-                        | Op::LOGISTIC | Op::TANH | Op::SOFTMAX | Op::EXP
+                    Op::RELU6
+                        | Op::LEAKY_RELU
+                        | Op::PRELU
+                        | Op::ELU
+                        | Op::GELU
+                        | Op::HARD_SWISH
+                        | Op::LOGISTIC
+                        | Op::TANH
+                        | Op::SOFTMAX
+                        | Op::EXP
                 )
         };
-        let logs = Vec::from_iter(graph.nodes().filter(|(_, node)| node.code == Op::LOG).map(|(id, _)| id));
-        let [mut cone, activations] = self.region(&logs, Direction::Upstream, |node| !is_activation(node));
+        let logs = Vec::from_iter(
+            graph.nodes().filter(|(_, node)| node.code == Op::LOG).map(|(id, _)| id),
+        );
+        let [mut cone, activations] =
+            self.region(&logs, Direction::Upstream, |node| !is_activation(node));
         if !activations.is_empty() {
             [cone, _] = self.region(&logs, Direction::Upstream, |node| !has_weights(graph, node));
         }
@@ -195,7 +213,8 @@ impl<'a> Marks<'a> {
             is_tail[id.index()] = !has_weights(graph, node)
                 && !is_control_flow(node)
                 && readers.iter().all(|reader| is_tail[reader.index()]);
-            let is_fixed = ops::descriptor(node).is_some_and(|d| matches!(d.scales, Scales::Fixed { .. }));
+            let is_fixed =
+                ops::descriptor(node).is_some_and(|d| matches!(d.scales, Scales::Fixed { .. }));
             if is_tail[id.index()] && (is_fixed || node.code == Op::CONCATENATION) {
                 seeds.push(id);
             }

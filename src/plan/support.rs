@@ -38,7 +38,9 @@ pub fn weight_bytes(wiring: &Wiring, form: Form) -> usize {
         _ if dtype == WeightType::Fp16 => 0,
         Granularity::Tensor => SCALE_BYTES,
         // An integer bias repeats the scales.
-        Granularity::Channel => wiring.rows * SCALE_BYTES * (1 + usize::from(form.compute.is_integer())),
+        Granularity::Channel => {
+            wiring.rows * SCALE_BYTES * (1 + usize::from(form.compute.is_integer()))
+        }
         Granularity::Block(size) => 2 * count / size,
     };
     count * dtype.bits() as usize / 8 + scales
@@ -67,7 +69,9 @@ pub fn settle(site: &Site, target: Target, wanted: Form) -> Result<Form, Reason>
             Some(layer_weights(site, &wiring, needed, compute, dtype, granularity)?)
         }
         (None, Compute::Float, Some(_)) => Some((WeightType::Fp16, Granularity::Tensor)),
-        (None, ..) if descriptor.lower_state.is_some() => Some((WeightType::Int8, Granularity::Tensor)),
+        (None, ..) if descriptor.lower_state.is_some() => {
+            Some((WeightType::Int8, Granularity::Tensor))
+        }
         (None, Compute::Int8 | Compute::Int16, _) => None,
         _ => return Err(Reason::NoKernel),
     };
@@ -139,7 +143,8 @@ fn weight_only(
     dtype: WeightType,
     granularity: Granularity,
 ) -> Form {
-    let stored = |dtype, granularity| Form { compute: Compute::Float, weights: Some((dtype, granularity)) };
+    let stored =
+        |dtype, granularity| Form { compute: Compute::Float, weights: Some((dtype, granularity)) };
     let fp16 = stored(WeightType::Fp16, Granularity::Tensor);
     let asked = match granularity {
         Granularity::Block(_) => stored(WeightType::Int8, Granularity::Channel),

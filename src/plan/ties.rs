@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::pins::constant_range;
 use super::Forms;
+use super::pins::constant_range;
 use crate::calibrate::{Profile, Statistics};
 use crate::interpreter::is_control_flow;
 use crate::ir::{Model, NodeKey, ValueKey};
@@ -36,16 +36,24 @@ pub fn tied_ranges(model: &Model, forms: &Forms, statistics: &Statistics) -> BTr
                 continue;
             }
             let skipped = usize::from(!matches!(node.code, Op::WHILE | Op::STABLEHLO_WHILE));
-            let reads = Vec::from_iter((skipped..node.inputs.len()).map(|position| End::Read((id, at), position)));
-            let written = Vec::from_iter(node.outputs.iter().map(|&output| End::Written((id, output))));
+            let reads = Vec::from_iter(
+                (skipped..node.inputs.len()).map(|position| End::Read((id, at), position)),
+            );
+            let written =
+                Vec::from_iter(node.outputs.iter().map(|&output| End::Written((id, output))));
             let handle = node.input(0).and_then(|handle| links.producer(handle));
             let VarHandleOptions { container, shared_name } =
                 handle.map(|handle| graph[handle].options()).unwrap_or_default();
             if matches!(node.code, Op::READ_VARIABLE | Op::ASSIGN_VARIABLE) {
-                join(&[&reads[..], &written[..]].concat(), &[End::Variable(container, shared_name)]);
+                join(
+                    &[&reads[..], &written[..]].concat(),
+                    &[End::Variable(container, shared_name)],
+                );
             }
             for (position, callee) in node.callees().into_iter().enumerate() {
-                let borders = |values: &[_]| Vec::from_iter(values.iter().map(|&value| End::Border((callee, value))));
+                let borders = |values: &[_]| {
+                    Vec::from_iter(values.iter().map(|&value| End::Border((callee, value))))
+                };
                 join(&reads, &borders(&model[callee].inputs));
                 // The first subgraph of a loop is its condition.
                 if skipped == 1 || position == 1 {

@@ -33,7 +33,11 @@ impl Equations {
     }
 
     /// The layer's weights and bias; none if no sound ones were found.
-    pub fn solve(&self, layer: &PlannedLayer, store: &Store) -> Result<Option<(Rounded, Vec<f32>)>> {
+    pub fn solve(
+        &self,
+        layer: &PlannedLayer,
+        store: &Store,
+    ) -> Result<Option<(Rounded, Vec<f32>)>> {
         let (wiring, grid, tensor) = (&layer.wiring, layer.grid, layer.source().tensor()?);
         let (mut weights, rows) = (wiring.matrix(&tensor)?, wiring.rows / wiring.groups);
         let mut bias = Array1::from(wiring.bias_values(layer.graph)?);
@@ -50,19 +54,26 @@ impl Equations {
         }
         let mut scales = self.scales(layer, weights.view(), &bias)?;
         let per_row = scales.len() / wiring.rows;
-        let codes: Vec<Vec<i8>> = (self.0.par_iter().enumerate().zip(scales.par_chunks_mut(rows * per_row)))
-            .map(|((group, (curvature, _)), scales)| {
-                let weights = weights.slice(ndarray::s![group * rows..(group + 1) * rows, ..]);
-                let scales = ArrayViewMut2::from_shape((rows, per_row), scales).expect("each row has as many scales");
-                round(curvature, weights, scales, grid)
-            })
-            .collect();
+        let codes: Vec<Vec<i8>> =
+            (self.0.par_iter().enumerate().zip(scales.par_chunks_mut(rows * per_row)))
+                .map(|((group, (curvature, _)), scales)| {
+                    let weights = weights.slice(ndarray::s![group * rows..(group + 1) * rows, ..]);
+                    let scales = ArrayViewMut2::from_shape((rows, per_row), scales)
+                        .expect("each row has as many scales");
+                    round(curvature, weights, scales, grid)
+                })
+                .collect();
         let (codes, run) = (codes.concat(), grid.run(wiring.columns()));
         let rounded = codes.chunks(wiring.columns()).zip(scales.chunks(per_row));
         for (row, (codes, scales)) in rounded.enumerate().filter(|_| layer.takes_bias()) {
             let means = self.0[row / rows].1.input_means.as_slice().unwrap_or_default();
             for ((codes, means), scale) in codes.chunks(run).zip(means.chunks(run)).zip(scales) {
-                bias[row] -= scale * codes.iter().zip(means).map(|(&code, mean)| f32::from(code) * mean).sum::<f32>();
+                bias[row] -= scale
+                    * codes
+                        .iter()
+                        .zip(means)
+                        .map(|(&code, mean)| f32::from(code) * mean)
+                        .sum::<f32>();
             }
         }
         let bias = bias.to_vec();
@@ -77,18 +88,29 @@ impl Equations {
     }
 
     /// The scales that suit nearest rounding, with one or more for every row.
-    fn scales(&self, layer: &PlannedLayer, weights: ArrayView2<f32>, means: &Array1<f32>) -> Result<Vec<f32>> {
+    fn scales(
+        &self,
+        layer: &PlannedLayer,
+        weights: ArrayView2<f32>,
+        means: &Array1<f32>,
+    ) -> Result<Vec<f32>> {
         const BAND: usize = 64;
-        let (wiring, grid, weights) = (&layer.wiring, layer.grid, weights.as_slice().unwrap_or_default());
+        let (wiring, grid, weights) =
+            (&layer.wiring, layer.grid, weights.as_slice().unwrap_or_default());
         // The new bias lies near the old one, or near the mean output if the weights are tiny.
         let bias = wiring.bias_values(layer.graph)?;
-        let least = layer.least_scales(&Vec::from_iter(bias.iter().zip(means).map(|(b, mean)| b.abs().max(mean.abs()))));
+        let least = layer.least_scales(&Vec::from_iter(
+            bias.iter().zip(means).map(|(b, mean)| b.abs().max(mean.abs())),
+        ));
         if grid.granularity == Granularity::Tensor {
             let least = least.iter().copied().fold(0.0, f32::max);
             return Ok(vec![grid.tensor_scale(weights, &self.0[0].0.emphasis, least); wiring.rows]);
         }
         let rows = wiring.rows / wiring.groups;
-        let groups = self.0.par_iter().zip(weights.par_chunks(rows * wiring.columns()).zip(least.par_chunks(rows)));
+        let groups = self
+            .0
+            .par_iter()
+            .zip(weights.par_chunks(rows * wiring.columns()).zip(least.par_chunks(rows)));
         let bands = groups.flat_map(|((curvature, _), (weights, least))| {
             let bands = weights.par_chunks(BAND * wiring.columns()).zip(least.par_chunks(BAND));
             bands.map(|(weights, least)| grid.scales(weights, &curvature.emphasis, least))
@@ -98,7 +120,12 @@ impl Equations {
 }
 
 /// Rounds by GPTQ. With few bits, each row keeps the best of several scales.
-fn round(curvature: &Curvature, weights: ArrayView2<f32>, mut scales: ArrayViewMut2<f32>, grid: Grid) -> Vec<i8> {
+fn round(
+    curvature: &Curvature,
+    weights: ArrayView2<f32>,
+    mut scales: ArrayViewMut2<f32>,
+    grid: Grid,
+) -> Vec<i8> {
     let (mut codes, mut losses) = curvature.round(weights, scales.view(), grid);
     if grid.dtype < WeightType::Int8 && grid.granularity == Granularity::Channel {
         let (first, columns) = (scales.to_owned(), weights.ncols());
@@ -108,7 +135,8 @@ fn round(curvature: &Curvature, weights: ArrayView2<f32>, mut scales: ArrayViewM
             for (row, loss) in other_losses.into_iter().enumerate() {
                 if loss < losses[row] {
                     (losses[row], scales[[row, 0]]) = (loss, tried[[row, 0]]);
-                    codes[row * columns..][..columns].copy_from_slice(&other_codes[row * columns..][..columns]);
+                    codes[row * columns..][..columns]
+                        .copy_from_slice(&other_codes[row * columns..][..columns]);
                 }
             }
         }

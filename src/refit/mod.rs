@@ -43,14 +43,24 @@ pub struct Targets {
 }
 
 /// Better parameters than those of `lowering`, for the layers in scope.
-pub fn refit(float: &Model, lowering: &Lowering, targets: &Targets, store: &Store, progress: &dyn Progress) -> Result<Parameters> {
+pub fn refit(
+    float: &Model,
+    lowering: &Lowering,
+    targets: &Targets,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Parameters> {
     let mut parameters = lowering.parameters.clone();
     let groups = PlannedLayer::groups(float, lowering.forms, lowering.encodings);
     // Weights with several static users would suit only one of them.
     let is_free = |users: &&Vec<PlannedLayer>| {
-        (users.len() == 1 || users.iter().all(|user| !user.compute.is_integer())) && users[0].trained_scales().is_none()
+        (users.len() == 1 || users.iter().all(|user| !user.compute.is_integer()))
+            && users[0].trained_scales().is_none()
     };
-    let users = groups.iter().filter(is_free).flat_map(|users| users.iter().map(move |user| (user.key, (user, &users[..]))));
+    let users = groups
+        .iter()
+        .filter(is_free)
+        .flat_map(|users| users.iter().map(move |user| (user.key, (user, &users[..]))));
     let (layers, mut done) = (BTreeMap::from_iter(users), HashSet::new());
     progress.begin("Refitting", targets.scopes.iter().map(|scope| scope.layers.len()).sum());
     for scope in &targets.scopes {
@@ -65,7 +75,11 @@ pub fn refit(float: &Model, lowering: &Lowering, targets: &Targets, store: &Stor
         let frames = scope.samples.iter().map(|&sample| (sample, None)).collect();
         let mut sweep = Sweep { program, feed, frames, position: 0, shared: None };
         for (position, &at) in order.iter().enumerate() {
-            let (Some(&spread), Some(&(layer, users))) = (scope.layers.get(&(id, at)), layers.get(&(id, at))) else { continue };
+            let (Some(&spread), Some(&(layer, users))) =
+                (scope.layers.get(&(id, at)), layers.get(&(id, at)))
+            else {
+                continue;
+            };
             progress.step()?;
             if !done.insert(users[0].key) {
                 continue;
@@ -74,22 +88,39 @@ pub fn refit(float: &Model, lowering: &Lowering, targets: &Targets, store: &Stor
             let trace = targets.traces.get(&layer.key).filter(|_| users.len() == 1);
             let centred = layer.takes_bias() && users.len() == 1;
             let equations = sweep.equations(layer, spread, trace, centred, lowering.statistics);
-            let Some(equations) = equations.at(|| layer.graph.describe(&layer.graph[at]))? else { continue };
+            let Some(equations) = equations.at(|| layer.graph.describe(&layer.graph[at]))? else {
+                continue;
+            };
             let Some((rounded, bias)) = equations.solve(layer, store)? else { continue };
             for user in users {
-                let own = if centred || user.wiring.kind() == LayerKind::Table { bias.clone() } else { user.wiring.bias_values(user.graph)? };
+                let own = if centred || user.wiring.kind() == LayerKind::Table {
+                    bias.clone()
+                } else {
+                    user.wiring.bias_values(user.graph)?
+                };
                 parameters.insert(user.key, user.parameters(&rounded, &own)?);
             }
-            install(sweep.program.unprepare(id, position..position + 1), at, layer.compute, &parameters[&layer.key])?;
+            install(
+                sweep.program.unprepare(id, position..position + 1),
+                at,
+                layer.compute,
+                &parameters[&layer.key],
+            )?;
         }
     }
     Ok(parameters)
 }
 
 /// Gives the constants of a lowered node new contents.
-fn install(graph: &mut Graph, at: NodeId, compute: Compute, parameters: &[(usize, Stored)]) -> Result<()> {
+fn install(
+    graph: &mut Graph,
+    at: NodeId,
+    compute: Compute,
+    parameters: &[(usize, Stored)],
+) -> Result<()> {
     for (position, stored) in parameters {
-        let operand = graph[at].input(*position).ok_or_else(|| invalid!("input {position} is missing"))?;
+        let operand =
+            graph[at].input(*position).ok_or_else(|| invalid!("input {position} is missing"))?;
         let (shape, value) = (graph[operand].shape.clone(), stored.clone().into_value(graph));
         graph[operand] = Value { shape, ..value };
         if compute == Compute::Float {
@@ -116,12 +147,18 @@ impl Sweep {
         let run = |worker: &mut Worker, (sample, slot): &mut (usize, Option<Frame>)| {
             let frame = match slot {
                 Some(frame) => frame,
-                None => slot.insert(program.enter(feed.entry.graph, feed.sample(*sample)?, &mut ())?),
+                None => {
+                    slot.insert(program.enter(feed.entry.graph, feed.sample(*sample)?, &mut ())?)
+                }
             };
             worker.reset_variable_tensors();
-            steps.clone().try_for_each(|position| program.step(worker, frame, position, &mut ())).at(|| feed.describe(*sample))
+            steps
+                .clone()
+                .try_for_each(|position| program.step(worker, frame, position, &mut ()))
+                .at(|| feed.describe(*sample))
         };
-        let results: Vec<Result<()>> = self.frames.par_iter_mut().map_init(Worker::default, run).collect();
+        let results: Vec<Result<()>> =
+            self.frames.par_iter_mut().map_init(Worker::default, run).collect();
         self.program.unprepare(self.feed.entry.graph, steps);
         self.position = end;
         results.into_iter().collect()
@@ -137,7 +174,9 @@ impl Sweep {
         statistics: &Statistics,
     ) -> Result<Option<&Equations>> {
         let (id, at): NodeKey = layer.key;
-        let input = self.program.model()[id][at].input(layer.wiring.layer.input).ok_or_else(|| invalid!("it has no input"))?;
+        let input = self.program.model()[id][at]
+            .input(layer.wiring.layer.input)
+            .ok_or_else(|| invalid!("it has no input"))?;
         let is_plain = trace.is_none() && layer.wiring.kind() == LayerKind::Dense;
         let key = is_plain.then_some((input, layer.wiring.depth, centred));
         if key.is_none() || self.shared.as_ref().is_none_or(|(known, _)| *known != key) {
@@ -145,14 +184,26 @@ impl Sweep {
             // Equalization has rescaled the outputs since they were traced.
             let profile = statistics.get(&(id, layer.wiring.output));
             let rows = if trace.is_some() { layer.wiring.rows } else { 0 };
-            let gains = Vec::from_iter((0..rows).map(|row| profile.map_or(1.0, |profile| profile.gain(row))));
+            let gains = Vec::from_iter(
+                (0..rows).map(|row| profile.map_or(1.0, |profile| profile.gain(row))),
+            );
             let sums = self.sums(layer, input, spread, trace, &gains)?;
-            self.shared = (sums.count > 1).then(|| Equations::new(layer, sums, centred)).flatten().map(|found| (key, found));
+            self.shared = (sums.count > 1)
+                .then(|| Equations::new(layer, sums, centred))
+                .flatten()
+                .map(|found| (key, found));
         }
         Ok(self.shared.as_ref().map(|(_, equations)| equations))
     }
 
-    fn sums(&self, layer: &PlannedLayer, input: ValueId, spread: Spread, trace: Option<&Trace>, gains: &[f32]) -> Result<Sums> {
+    fn sums(
+        &self,
+        layer: &PlannedLayer,
+        input: ValueId,
+        spread: Spread,
+        trace: Option<&Trace>,
+        gains: &[f32],
+    ) -> Result<Sums> {
         let (wiring, site) = (&layer.wiring, Site::new(layer.graph, &layer.graph[layer.key.1]));
         let affine = self.program.model()[layer.key.0][input].affine();
         let mut samples = Vec::new();
@@ -162,17 +213,25 @@ impl Sweep {
             let count = spread.per_sample.min(patches.positions);
             let outputs = trace.and_then(|trace| trace.get(sample)).map_or(&[][..], Vec::as_slice);
             // Shapes that depend on the data may differ between the two networks.
-            samples.extend((outputs.len() == count * gains.len()).then_some((*sample, patches, count, outputs)));
+            samples.extend(
+                (outputs.len() == count * gains.len())
+                    .then_some((*sample, patches, count, outputs)),
+            );
         }
         let width = wiring.taps * wiring.input_channels();
         let least = if wiring.groups == 1 { LEAST_BATCH_ROWS } else { 1 };
         let per_sample = samples.iter().map(|sample| sample.2).max().unwrap_or(1).max(1);
-        let (mut sums, mut inputs, mut outputs) = (Sums::new(wiring, trace.is_some()), Vec::new(), Vec::new());
+        let (mut sums, mut inputs, mut outputs) =
+            (Sums::new(wiring, trace.is_some()), Vec::new(), Vec::new());
         for batch in samples.chunks((BATCH / width).max(least).div_ceil(per_sample)) {
             let count: usize = batch.iter().map(|sample| sample.2).sum();
             inputs.resize(count * width, 0.0);
             let mut rest = &mut inputs[..];
-            let parts = Vec::from_iter(batch.iter().map(|sample| rest.split_off_mut(..sample.2 * width).unwrap_or_default()));
+            let parts = Vec::from_iter(
+                batch
+                    .iter()
+                    .map(|sample| rest.split_off_mut(..sample.2 * width).unwrap_or_default()),
+            );
             batch.par_iter().zip(parts).for_each(|((sample, patches, ..), rows)| {
                 patches.read(spread.positions(*sample, patches.positions), rows, width);
             });
@@ -180,7 +239,8 @@ impl Sweep {
             for row in batch.iter().flat_map(|sample| sample.3.chunks(gains.len().max(1))) {
                 outputs.extend(row.iter().zip(gains).map(|(output, gain)| output * gain));
             }
-            let [inputs, outputs] = [(&inputs, width), (&outputs, gains.len())].map(|(all, width)| ArrayView2::from_shape((count, width), all));
+            let [inputs, outputs] = [(&inputs, width), (&outputs, gains.len())]
+                .map(|(all, width)| ArrayView2::from_shape((count, width), all));
             ensure!(inputs.is_ok() && outputs.is_ok(), "its patches do not match its outputs");
             inputs.into_iter().zip(outputs).for_each(|(inputs, outputs)| sums.add(inputs, outputs));
         }

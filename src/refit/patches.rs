@@ -26,17 +26,29 @@ struct Window {
 
 impl<'a> Patches<'a> {
     /// `site` is the float layer; `affine` has the parameters of an integer `input`.
-    pub fn new(site: &Site, wiring: &Wiring, input: &'a Tensor, affine: Option<Affine>) -> Result<Self> {
+    pub fn new(
+        site: &Site,
+        wiring: &Wiring,
+        input: &'a Tensor,
+        affine: Option<Affine>,
+    ) -> Result<Self> {
         let (channels, kind) = (wiring.input_channels(), wiring.kind());
-        let (affine, mut positions) = (affine.unwrap_or(Affine::new(1.0, 0)), input.len() / channels);
+        let (affine, mut positions) =
+            (affine.unwrap_or(Affine::new(1.0, 0)), input.len() / channels);
         let mut window = None;
         if kind != LayerKind::Dense {
             let (shape, transposed) = (input.shape(), kind == LayerKind::Transposed);
             let image = if transposed { &site.graph[wiring.output].shape[..] } else { shape };
-            ensure!(shape.len() == 4 && image.len() == 4 && shape[3] == channels, "its input has the shape {shape:?}");
+            ensure!(
+                shape.len() == 4 && image.len() == 4 && shape[3] == channels,
+                "its input has the shape {shape:?}"
+            );
             let slides = kind.slides(site, [image[1], image[2]])?;
             let found = Window { slides, transposed };
-            ensure!([0, 1].map(|axis| found.lengths(axis).0) == shape[1..3], "its input has the shape {shape:?}");
+            ensure!(
+                [0, 1].map(|axis| found.lengths(axis).0) == shape[1..3],
+                "its input has the shape {shape:?}"
+            );
             positions = shape[0] * found.lengths(0).1 * found.lengths(1).1;
             window = Some(found);
         }
@@ -58,11 +70,19 @@ impl<'a> Patches<'a> {
     }
 
     #[inline(always)]
-    fn gather<'r, T: bytemuck::Pod>(&self, rows: impl Iterator<Item = (usize, &'r mut [f32])>, real: impl Fn(T) -> f32) {
+    fn gather<'r, T: bytemuck::Pod>(
+        &self,
+        rows: impl Iterator<Item = (usize, &'r mut [f32])>,
+        real: impl Fn(T) -> f32,
+    ) {
         let input: &[T] = self.input.cast();
         for (position, row) in rows {
             for (tap, row) in row.chunks_mut(self.channels).enumerate() {
-                match self.window.as_ref().map_or(Some(position), |window| window.source(position, tap)) {
+                match self
+                    .window
+                    .as_ref()
+                    .map_or(Some(position), |window| window.source(position, tap))
+                {
                     Some(pixel) => {
                         let source = &input[pixel * self.channels..][..self.channels];
                         row.iter_mut().zip(source).for_each(|(to, &x)| *to = real(x));

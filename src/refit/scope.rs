@@ -46,16 +46,28 @@ impl Scope {
             let size = forms[key].form.compute.dtype().bytes_for(&graph[wiring.input].shape);
             size.unwrap_or(0).saturating_mul(3) / 2
         };
-        let most = if layers.iter().any(|layer| is_static(&layer.0)) { MOST_SAMPLES } else { MOST_DYNAMIC_SAMPLES };
-        let count = (ACTIVATION_BYTES / layers.iter().map(bytes).max().unwrap_or(0).max(1)).clamp(LEAST_SAMPLES, most);
-        let samples = Vec::from_iter(spread(candidates.len(), count).into_iter().map(|at| candidates[at]));
+        let most = if layers.iter().any(|layer| is_static(&layer.0)) {
+            MOST_SAMPLES
+        } else {
+            MOST_DYNAMIC_SAMPLES
+        };
+        let count = (ACTIVATION_BYTES / layers.iter().map(bytes).max().unwrap_or(0).max(1))
+            .clamp(LEAST_SAMPLES, most);
+        let samples =
+            Vec::from_iter(spread(candidates.len(), count).into_iter().map(|at| candidates[at]));
 
         let rows = |wiring: &Wiring, dtype| wanted_rows(graph, wiring, dtype, samples.len());
         let cost = |&(_, wiring, dtype): &(NodeKey, Wiring, WeightType)| {
-            let [n, k, o] = [rows(&wiring, dtype), wiring.columns(), wiring.rows].map(|count| count as f64);
-            if dtype < WeightType::Int8 { 0.0 } else { wiring.groups as f64 * k * k * (n / 2.0 + k / 6.0) + o * k * (n + 1.5 * k) }
+            let [n, k, o] =
+                [rows(&wiring, dtype), wiring.columns(), wiring.rows].map(|count| count as f64);
+            if dtype < WeightType::Int8 {
+                0.0
+            } else {
+                wiring.groups as f64 * k * k * (n / 2.0 + k / 6.0) + o * k * (n + 1.5 * k)
+            }
         };
-        let pass = layers.iter().map(|(_, wiring, _)| wiring.macs(graph)).sum::<f64>() * candidates.len().min(MOST_SAMPLES) as f64;
+        let pass = layers.iter().map(|(_, wiring, _)| wiring.macs(graph)).sum::<f64>()
+            * candidates.len().min(MOST_SAMPLES) as f64;
         let mut allowance = INT8_ALLOWANCE.max(INT8_SHARE * pass);
         layers.sort_by(|a, b| cost(a).total_cmp(&cost(b)));
         layers.retain(|layer| {
@@ -64,9 +76,13 @@ impl Scope {
         });
 
         let traced = layers.iter().filter(|layer| is_static(&layer.0));
-        let share = TRACE_BYTES / traced.map(|(_, wiring, dtype)| (4 * wiring.rows * rows(wiring, *dtype)) as f64).sum::<f64>();
+        let share = TRACE_BYTES
+            / traced
+                .map(|(_, wiring, dtype)| (4 * wiring.rows * rows(wiring, *dtype)) as f64)
+                .sum::<f64>();
         let spread = |(key, wiring, dtype): (NodeKey, Wiring, WeightType)| {
-            let rows = rows(&wiring, dtype) as f64 * if is_static(&key) { share.min(1.0) } else { 1.0 };
+            let rows =
+                rows(&wiring, dtype) as f64 * if is_static(&key) { share.min(1.0) } else { 1.0 };
             (key, Spread { per_sample: (rows / samples.len() as f64).ceil().max(1.0) as usize })
         };
         Self { layers: layers.into_iter().map(spread).collect(), feed: feed.clone(), samples }
@@ -75,7 +91,8 @@ impl Scope {
 
 /// The patches that estimate a layer's moments well enough, or as many as there are.
 fn wanted_rows(graph: &Graph, wiring: &Wiring, dtype: WeightType, samples: usize) -> usize {
-    let least = if dtype < WeightType::Int8 && wiring.kind() != LayerKind::Depthwise { 8192 } else { 2048 };
+    let least =
+        if dtype < WeightType::Int8 && wiring.kind() != LayerKind::Depthwise { 8192 } else { 2048 };
     let wanted = least.max(12 * wiring.columns());
     match graph[wiring.output].has_static_shape() {
         true => wanted.min(wiring.positions(graph).saturating_mul(samples)),

@@ -36,13 +36,22 @@ impl Sums {
     pub fn new(wiring: &Wiring, has_outputs: bool) -> Self {
         let (columns, rows) = (wiring.columns(), if has_outputs { wiring.rows } else { 0 });
         let products = match wiring.depth == 1 && wiring.rows == wiring.groups {
-            true => Products::Depthwise(Array3::zeros((wiring.taps + 1, wiring.taps, wiring.groups))),
+            true => {
+                Products::Depthwise(Array3::zeros((wiring.taps + 1, wiring.taps, wiring.groups)))
+            }
             false => {
-                let zeros = |_| [columns, rows / wiring.groups].map(|rows| Array2::zeros((rows, columns)));
+                let zeros =
+                    |_| [columns, rows / wiring.groups].map(|rows| Array2::zeros((rows, columns)));
                 Products::Grouped((0..wiring.groups).map(zeros).collect())
             }
         };
-        Self { wiring: *wiring, count: 0, inputs: Array1::zeros(columns * wiring.groups), outputs: Array1::zeros(rows), products }
+        Self {
+            wiring: *wiring,
+            count: 0,
+            inputs: Array1::zeros(columns * wiring.groups),
+            outputs: Array1::zeros(rows),
+            products,
+        }
     }
 
     /// Both are in standard layout. `outputs` has no columns if there is nothing to aim at.
@@ -53,15 +62,23 @@ impl Sums {
         self.outputs += &outputs.sum_axis(Axis(0));
         match &mut self.products {
             Products::Depthwise(sums) => add_depthwise(sums, patches, outputs),
-            Products::Grouped(sums) => sums.par_iter_mut().enumerate().for_each(|(group, [inputs, cross])| {
-                let own = (groups > 1).then(|| {
-                    let column = |at: usize| (at / depth * groups + group) * depth + at % depth;
-                    Array2::from_shape_fn((patches.nrows(), taps * depth), |(row, at)| patches[[row, column(at)]])
-                });
-                let (patches, rows) = (own.as_ref().map_or(patches.view(), |own| own.view()), cross.nrows());
-                let outputs = outputs.slice(s![.., group * rows..(group + 1) * rows]);
-                rayon::join(|| gram(inputs.view_mut(), patches), || multiply_add(cross.view_mut(), 1.0, outputs.t(), patches));
-            }),
+            Products::Grouped(sums) => {
+                sums.par_iter_mut().enumerate().for_each(|(group, [inputs, cross])| {
+                    let own = (groups > 1).then(|| {
+                        let column = |at: usize| (at / depth * groups + group) * depth + at % depth;
+                        Array2::from_shape_fn((patches.nrows(), taps * depth), |(row, at)| {
+                            patches[[row, column(at)]]
+                        })
+                    });
+                    let (patches, rows) =
+                        (own.as_ref().map_or(patches.view(), |own| own.view()), cross.nrows());
+                    let outputs = outputs.slice(s![.., group * rows..(group + 1) * rows]);
+                    rayon::join(
+                        || gram(inputs.view_mut(), patches),
+                        || multiply_add(cross.view_mut(), 1.0, outputs.t(), patches),
+                    );
+                })
+            }
         }
     }
 
@@ -72,7 +89,9 @@ impl Sums {
             Products::Grouped(products) => products,
             Products::Depthwise(sums) => {
                 let end = taps + usize::from(!self.outputs.is_empty());
-                let of = |channel| [0..taps, taps..end].map(|rows| sums.slice(s![rows, .., channel]).to_owned());
+                let of = |channel| {
+                    [0..taps, taps..end].map(|rows| sums.slice(s![rows, .., channel]).to_owned())
+                };
                 (0..groups).map(of).collect()
             }
         };
@@ -80,8 +99,10 @@ impl Sums {
         let mean = if centred { share } else { 0.0 };
         let moments = |(group, [mut inputs, mut cross]): (usize, [Array2<f32>; 2])| {
             let column = |at: usize| (at / depth * groups + group) * depth + at % depth;
-            let input_means = Array1::from_shape_fn(taps * depth, |at| self.inputs[column(at)] * mean);
-            let output_means = &self.outputs.slice(s![group * cross.nrows()..(group + 1) * cross.nrows()]) * mean;
+            let input_means =
+                Array1::from_shape_fn(taps * depth, |at| self.inputs[column(at)] * mean);
+            let output_means =
+                &self.outputs.slice(s![group * cross.nrows()..(group + 1) * cross.nrows()]) * mean;
             for (sums, means) in [(&mut inputs, &input_means), (&mut cross, &output_means)] {
                 for (mut row, mean) in sums.rows_mut().into_iter().zip(means) {
                     row.zip_mut_with(&input_means, |sum, other| *sum = *sum * share - mean * other);
@@ -96,7 +117,9 @@ impl Sums {
 fn add_depthwise(sums: &mut Array3<f32>, patches: ArrayView2<f32>, outputs: ArrayView2<f32>) {
     const ROWS: usize = 4;
     let (_, taps, channels) = sums.dim();
-    let (Some(sums), Some(inputs), Some(outputs)) = (sums.as_slice_mut(), patches.as_slice(), outputs.as_slice()) else {
+    let (Some(sums), Some(inputs), Some(outputs)) =
+        (sums.as_slice_mut(), patches.as_slice(), outputs.as_slice())
+    else {
         unreachable!("the arrays are in standard layout");
     };
     let (count, zeros) = (patches.nrows(), vec![0.0; channels]);
@@ -112,10 +135,14 @@ fn add_depthwise(sums: &mut Array3<f32>, patches: ArrayView2<f32>, outputs: Arra
             || {
                 for row in (0..count).step_by(ROWS) {
                     let a: [_; ROWS] = std::array::from_fn(|i| tap(row + i, first));
-                    for (second, sums) in sums.chunks_exact_mut(channels).enumerate().take(first + 1) {
+                    for (second, sums) in
+                        sums.chunks_exact_mut(channels).enumerate().take(first + 1)
+                    {
                         let b: [_; ROWS] = std::array::from_fn(|i| tap(row + i, second));
                         for c in 0..channels {
-                            sums[c] += a[0][c] * b[0][c] + a[1][c] * b[1][c] + (a[2][c] * b[2][c] + a[3][c] * b[3][c]);
+                            sums[c] += a[0][c] * b[0][c]
+                                + a[1][c] * b[1][c]
+                                + (a[2][c] * b[2][c] + a[3][c] * b[3][c]);
                         }
                     }
                 }

@@ -76,16 +76,27 @@ pub struct Estimate {
 impl Reading {
     /// One figure by which to rank models, lower being better.
     pub fn loss(&self) -> f64 {
-        self.scores.iter().filter(|score| score.probe.role != Role::Probabilities).map(|score| score.loss).sum()
+        self.scores
+            .iter()
+            .filter(|score| score.probe.role != Role::Probabilities)
+            .map(|score| score.loss)
+            .sum()
     }
 
     pub fn outputs(&self) -> impl Iterator<Item = &Score> {
-        self.scores.iter().filter(|score| matches!(score.probe.role, Role::Output | Role::Probabilities))
+        self.scores
+            .iter()
+            .filter(|score| matches!(score.probe.role, Role::Output | Role::Probabilities))
     }
 }
 
 impl Gauge {
-    pub fn new(float: &Model, feeds: Vec<Feed>, rounding: Rounding, progress: &dyn Progress) -> Result<Self> {
+    pub fn new(
+        float: &Model,
+        feeds: Vec<Feed>,
+        rounding: Rounding,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
         progress.begin("Measuring", feeds.iter().map(Feed::len).sum());
         let part = |feed: Feed| {
             let (mut model, mut expected) = (runnable(float), Vec::new());
@@ -119,9 +130,15 @@ impl Gauge {
         for part in &self.parts {
             let (feed, mut model) = (part.feed.for_model(&quantized)?, runnable(&quantized));
             let count = observed(&mut model, &feed.entry).len();
-            ensure!(count == part.probes.len(), "the quantized model has {count} values to compare, not {}", part.probes.len());
+            ensure!(
+                count == part.probes.len(),
+                "the quantized model has {count} values to compare, not {}",
+                part.probes.len()
+            );
             let mut errors = Vec::new();
-            let compare = |sample, found: Vec<Rows>| (part.compare(sample, &found), part.lost_label(sample, &found));
+            let compare = |sample, found: Vec<Rows>| {
+                (part.compare(sample, &found), part.lost_label(sample, &found))
+            };
             run(&model, &feed, self.rounding, progress, compare, |(sample, lost)| {
                 errors.push(sample);
                 changes.extend(lost);
@@ -133,7 +150,8 @@ impl Gauge {
         let count = changes.len() as f64;
         let accuracy_drop = (count > 0.0).then(|| Estimate {
             value: 100.0 * changes.iter().sum::<f64>() / count,
-            margin: 100.0 * changes.iter().map(|change| change * change).sum::<f64>().sqrt() / count,
+            margin: 100.0 * changes.iter().map(|change| change * change).sum::<f64>().sqrt()
+                / count,
         });
         Ok(Reading { scores, samples, accuracy_drop })
     }
@@ -144,7 +162,10 @@ impl Part {
     fn compare(&self, sample: usize, found: &[Rows]) -> Vec<(Deviation, f64)> {
         let compare = |((want, got), baseline): ((&Rows, &Rows), &Baseline)| {
             if want.values.len() != got.values.len() {
-                return (Deviation::between(&want.values, &vec![0.0; want.values.len()]), f64::MAX.sqrt());
+                return (
+                    Deviation::between(&want.values, &vec![0.0; want.values.len()]),
+                    f64::MAX.sqrt(),
+                );
             }
             let rows = want.values.chunks(want.width).zip(got.values.chunks(want.width));
             let rows = rows.filter(|_| baseline.predicts_tokens);
@@ -161,8 +182,13 @@ impl Part {
             [probability] => usize::from(probability > 0.5) == label,
             _ => argmax(&rows.values) == label,
         };
-        let classes = self.expected[sample].iter().position(|rows| rows.values.len() == rows.width && label < rows.width.max(2))?;
-        Some(f64::from(is_right(&self.expected[sample][classes])) - f64::from(is_right(&found[classes])))
+        let classes = self.expected[sample]
+            .iter()
+            .position(|rows| rows.values.len() == rows.width && label < rows.width.max(2))?;
+        Some(
+            f64::from(is_right(&self.expected[sample][classes]))
+                - f64::from(is_right(&found[classes])),
+        )
     }
 }
 
@@ -171,9 +197,12 @@ impl Baseline {
         let noise: f64 = samples.iter().map(|(deviation, _)| deviation.noise).sum();
         let count = samples.len() as f64;
         // The standard error of the logarithm of a ratio of two sums.
-        let share = |(deviation, _): &(Deviation, f64)| (deviation.noise / noise - deviation.signal / self.signal).powi(2);
+        let share = |(deviation, _): &(Deviation, f64)| {
+            (deviation.noise / noise - deviation.signal / self.signal).powi(2)
+        };
         let spread = (samples.iter().map(share).sum::<f64>() * count / (count - 1.0)).sqrt();
-        let margin = decibels(1.0 + CONFIDENCE * if spread.is_finite() { spread } else { 0.0 }, 1.0);
+        let margin =
+            decibels(1.0 + CONFIDENCE * if spread.is_finite() { spread } else { 0.0 }, 1.0);
         let sqnr_db = decibels(self.signal, noise);
         Score {
             probe: self.probe.clone(),
@@ -202,11 +231,15 @@ fn run<T: Send>(
         *id,
         feed.len(),
         |worker, sample| {
-            let outputs = program.run(worker, *id, feed.sample(sample)?, &mut ()).at(|| feed.describe(sample))?;
+            let outputs = program
+                .run(worker, *id, feed.sample(sample)?, &mut ())
+                .at(|| feed.describe(sample))?;
             let thin = |(&value, tensor)| {
                 let real = graph.real(value, tensor)?;
-                let (values, width) = (real.values::<f32>()?, real.shape().last().map_or(1, |&width| width.max(1)));
-                let rows = values.chunks(width).step_by((values.len() * feed.len()).div_ceil(KEPT).max(1));
+                let (values, width) =
+                    (real.values::<f32>()?, real.shape().last().map_or(1, |&width| width.max(1)));
+                let rows =
+                    values.chunks(width).step_by((values.len() * feed.len()).div_ceil(KEPT).max(1));
                 let kept = Rows { values: Vec::from_iter(rows).concat(), width };
                 worker.pool.recycle(real);
                 Ok(kept)

@@ -56,17 +56,28 @@ struct Move {
 }
 
 impl Ladder {
-    pub fn new(model: &Model, planner: &Planner, policy: &Policy, forms: &Forms, sources: &[Source], terms: Terms) -> Self {
+    pub fn new(
+        model: &Model,
+        planner: &Planner,
+        policy: &Policy,
+        forms: &Forms,
+        sources: &[Source],
+        terms: Terms,
+    ) -> Self {
         let mut climber = Climber::new(model, planner, policy, forms, sources, terms);
         let mut noise: f64 = sources.iter().map(|source| source.noise).sum();
         let (mut ladder, mut spare) = (Self { rungs: Vec::new(), noise: vec![noise] }, terms.bytes);
         loop {
             let allowed = |step: &Move, noise: f64, spare: f64| {
-                step.gain > 0.0 && step.bytes <= spare && (step.slowdown == 0.0 || step.gain >= terms.least_gain * noise)
+                step.gain > 0.0
+                    && step.bytes <= spare
+                    && (step.slowdown == 0.0 || step.gain >= terms.least_gain * noise)
             };
             let moves = sources.iter().map(|source| (source, climber.raise(source)));
             let moves = moves.filter(|(_, step)| allowed(step, noise, spare));
-            let mut ranked = Vec::from_iter(moves.map(|(source, step)| (step.gain / climber.cost(&step), source)));
+            let mut ranked = Vec::from_iter(
+                moves.map(|(source, step)| (step.gain / climber.cost(&step), source)),
+            );
             if ranked.is_empty() {
                 return ladder;
             }
@@ -95,18 +106,36 @@ impl Ladder {
 }
 
 impl<'a> Climber<'a> {
-    fn new(model: &Model, planner: &'a Planner, policy: &'a Policy, forms: &Forms, sources: &'a [Source], terms: Terms) -> Self {
-        let forms = HashMap::<NodeKey, Form>::from_iter(forms.iter().map(|(&key, choice)| (key, choice.form)));
-        let layers = Vec::from_iter(Wiring::all(model).map(|(key, wiring)| (key, wiring, wiring.macs(&model[key.0]))));
+    fn new(
+        model: &Model,
+        planner: &'a Planner,
+        policy: &'a Policy,
+        forms: &Forms,
+        sources: &'a [Source],
+        terms: Terms,
+    ) -> Self {
+        let forms = HashMap::<NodeKey, Form>::from_iter(
+            forms.iter().map(|(&key, choice)| (key, choice.form)),
+        );
+        let layers = Vec::from_iter(
+            Wiring::all(model).map(|(key, wiring)| (key, wiring, wiring.macs(&model[key.0]))),
+        );
         let macs = layers.iter().map(|layer| layer.2).sum::<f64>().max(1.0);
-        let total_bytes = layers.iter().map(|(key, wiring, _)| weight_bytes(wiring, forms[key]) as f64).sum::<f64>().max(1.0);
+        let total_bytes = layers
+            .iter()
+            .map(|(key, wiring, _)| weight_bytes(wiring, forms[key]) as f64)
+            .sum::<f64>()
+            .max(1.0);
         let share = |own: f64| (own / macs + 1.0 / layers.len() as f64) / 2.0;
         let layers = layers.iter().map(|&(key, wiring, own)| (key, (wiring, share(own)))).collect();
         let mut touching = HashMap::<NodeKey, Vec<usize>>::new();
         for (index, source) in sources.iter().enumerate() {
             source.nodes.iter().for_each(|&node| touching.entry(node).or_default().push(index));
         }
-        let factors = sources.iter().map(|source| source.noise / source.level(|node| forms[&node]).max(1e-30)).collect();
+        let factors = sources
+            .iter()
+            .map(|source| source.noise / source.level(|node| forms[&node]).max(1e-30))
+            .collect();
         Self { planner, policy, terms, sources, factors, touching, forms, layers, total_bytes }
     }
 
@@ -115,29 +144,50 @@ impl<'a> Climber<'a> {
         let (form, floats) = (self.forms[&node], self.policy.may_promote_to_float());
         let wanted = match (kind, form.compute, form.weights) {
             _ if self.policy.fixed.contains_key(&node) => return None,
-            (Kind::Weights, _, Some((WeightType::Int8, _))) if floats => {
-                Form { compute: Compute::Float, weights: Some((WeightType::Fp16, Granularity::Tensor)) }
-            }
+            (Kind::Weights, _, Some((WeightType::Int8, _))) if floats => Form {
+                compute: Compute::Float,
+                weights: Some((WeightType::Fp16, Granularity::Tensor)),
+            },
             (Kind::Weights, compute, Some((dtype, granularity))) if dtype < WeightType::Int8 => {
-                let dtype = if dtype == WeightType::Int2 { WeightType::Int4 } else { WeightType::Int8 };
-                let granularity = if let Granularity::Block(_) = granularity { Granularity::Channel } else { self.policy.granularity };
+                let dtype =
+                    if dtype == WeightType::Int2 { WeightType::Int4 } else { WeightType::Int8 };
+                let granularity = if let Granularity::Block(_) = granularity {
+                    Granularity::Channel
+                } else {
+                    self.policy.granularity
+                };
                 Form { compute, weights: Some((dtype, granularity)) }
             }
-            (Kind::Weights, ..) | (_, Compute::Float, _) | (Kind::Activation(..), Compute::Dynamic, _) => return None,
+            (Kind::Weights, ..)
+            | (_, Compute::Float, _)
+            | (Kind::Activation(..), Compute::Dynamic, _) => return None,
             _ if floats => Form { compute: Compute::Float, ..form },
-            (_, Compute::Int8, _) if self.policy.may_promote_to_int16() => Form { compute: Compute::Int16, ..form },
+            (_, Compute::Int8, _) if self.policy.may_promote_to_int16() => {
+                Form { compute: Compute::Int16, ..form }
+            }
             _ => return None,
         };
         let next = self.planner.settle(node, wanted).ok().filter(|&next| next != form)?;
-        let is_too_wide = wanted.weights.is_some_and(|(dtype, _)| dtype > self.terms.weights) && matches!(kind, Kind::Weights);
-        (!is_too_wide && (next.compute == form.compute || self.terms.speed.is_some())).then_some(next)
+        let is_too_wide = wanted.weights.is_some_and(|(dtype, _)| dtype > self.terms.weights)
+            && matches!(kind, Kind::Weights);
+        (!is_too_wide && (next.compute == form.compute || self.terms.speed.is_some()))
+            .then_some(next)
     }
 
     fn raise(&self, source: &Source) -> Move {
-        let changes = source.nodes.iter().filter_map(|&node| Some((node, self.next_form(node, source.kind)?)));
+        let changes = source
+            .nodes
+            .iter()
+            .filter_map(|&node| Some((node, self.next_form(node, source.kind)?)));
         let changes = Vec::from_iter(changes);
-        let after = |node: NodeKey| changes.iter().find(|change| change.0 == node).map_or(self.forms[&node], |change| change.1);
-        let mut affected = Vec::from_iter(changes.iter().flat_map(|(node, _)| &self.touching[node]).copied());
+        let after = |node: NodeKey| {
+            changes
+                .iter()
+                .find(|change| change.0 == node)
+                .map_or(self.forms[&node], |change| change.1)
+        };
+        let mut affected =
+            Vec::from_iter(changes.iter().flat_map(|(node, _)| &self.touching[node]).copied());
         affected.sort_unstable();
         affected.dedup();
         let gain = |index: usize| {
@@ -146,7 +196,9 @@ impl<'a> Climber<'a> {
         };
         let (gain, mut bytes, mut slowdown) = (affected.into_iter().map(gain).sum(), 0.0, 0.0);
         for (node, form) in &changes {
-            let (Some((wiring, share)), old) = (self.layers.get(node), self.forms[node]) else { continue };
+            let (Some((wiring, share)), old) = (self.layers.get(node), self.forms[node]) else {
+                continue;
+            };
             bytes += weight_bytes(wiring, *form) as f64 - weight_bytes(wiring, old) as f64;
             slowdown += if form.compute == old.compute { 0.0 } else { *share };
         }
@@ -157,7 +209,13 @@ impl<'a> Climber<'a> {
     }
 
     fn cost(&self, step: &Move) -> f64 {
-        let conversions = if step.slowdown > 0.0 || step.bytes <= 0.0 { NODE_COST * step.changes.len() as f64 } else { 0.0 };
-        step.bytes.max(0.0) / self.total_bytes + self.terms.speed.unwrap_or(0.0) * step.slowdown + conversions
+        let conversions = if step.slowdown > 0.0 || step.bytes <= 0.0 {
+            NODE_COST * step.changes.len() as f64
+        } else {
+            0.0
+        };
+        step.bytes.max(0.0) / self.total_bytes
+            + self.terms.speed.unwrap_or(0.0) * step.slowdown
+            + conversions
     }
 }

@@ -33,10 +33,13 @@ impl Source {
     /// How much noise the source makes where its nodes have the forms `form`, up to a constant.
     pub fn level(&self, form: impl Fn(NodeKey) -> Form) -> f64 {
         let level = |form: Form| match (self.kind, form.compute, form.weights) {
-            (Kind::Activation(..), Compute::Int8, _) | (Kind::DynamicInput(_), Compute::Dynamic, _) => 1.0,
+            (Kind::Activation(..), Compute::Int8, _)
+            | (Kind::DynamicInput(_), Compute::Dynamic, _) => 1.0,
             (Kind::Activation(..), Compute::Int16, _) => 1e-4,
             (Kind::Weights, _, Some((WeightType::Fp16, _))) => 1e-8,
-            (Kind::Weights, _, Some((dtype, _))) => f64::from(Codes::signed(dtype.bits()).max).powi(-2),
+            (Kind::Weights, _, Some((dtype, _))) => {
+                f64::from(Codes::signed(dtype.bits()).max).powi(-2)
+            }
             _ => 0.0,
         };
         self.nodes.iter().map(|&node| level(form(node))).fold(0.0, f64::max)
@@ -47,9 +50,14 @@ impl Source {
 pub fn sources(subject: &Subject, draft: &Draft) -> Result<Vec<Source>> {
     let mut sources = activations(subject, draft)?;
     for users in PlannedLayer::groups(&subject.model, &draft.forms, &draft.encodings) {
-        let noises = users.iter().map(|user| layer_noise(subject, user)).collect::<Result<Vec<_>>>()?;
+        let noises =
+            users.iter().map(|user| layer_noise(subject, user)).collect::<Result<Vec<_>>>()?;
         let nodes = users.iter().map(|user| user.key).collect();
-        sources.push(Source { kind: Kind::Weights, nodes, noise: noises.iter().map(|noise| noise.0).sum() });
+        sources.push(Source {
+            kind: Kind::Weights,
+            nodes,
+            noise: noises.iter().map(|noise| noise.0).sum(),
+        });
         for (user, (_, noise)) in users.iter().zip(noises) {
             if user.compute == Compute::Dynamic && user.wiring.kind() != LayerKind::Table {
                 let kind = Kind::DynamicInput((user.key.0, user.wiring.input));
@@ -63,14 +71,24 @@ pub fn sources(subject: &Subject, draft: &Draft) -> Result<Vec<Source>> {
 fn activations(subject: &Subject, draft: &Draft) -> Result<Vec<Source>> {
     let mut classes = Partition::default();
     let (mut touching, mut encodings) = (HashMap::<ValueKey, Vec<NodeKey>>::new(), HashMap::new());
-    for (&key @ (id, at), _) in draft.forms.iter().filter(|(_, choice)| choice.form.compute.is_integer()) {
+    for (&key @ (id, at), _) in
+        draft.forms.iter().filter(|(_, choice)| choice.form.compute.is_integer())
+    {
         let (graph, node) = (&subject.model[id], &subject.model[id][at]);
-        let inputs = real_inputs(graph, node).into_iter().filter(|&(_, input)| !graph[input].is_constant());
-        let read = inputs.map(|(position, input)| (input, draft.encodings.read.get(&(key, position))));
-        let written = real_outputs(graph, node).map(|output| (output, draft.encodings.written.get(&(id, output))));
+        let inputs =
+            real_inputs(graph, node).into_iter().filter(|&(_, input)| !graph[input].is_constant());
+        let read =
+            inputs.map(|(position, input)| (input, draft.encodings.read.get(&(key, position))));
+        let written = real_outputs(graph, node)
+            .map(|output| (output, draft.encodings.written.get(&(id, output))));
         let ports = Vec::from_iter(read.chain(written));
-        let selects = ops::descriptor(node).is_some_and(|descriptor| descriptor.scales == Scales::Selected);
-        let is_unary = real_inputs(graph, node).iter().filter(|(_, input)| !graph[*input].is_constant()).count() == 1;
+        let selects =
+            ops::descriptor(node).is_some_and(|descriptor| descriptor.scales == Scales::Selected);
+        let is_unary = real_inputs(graph, node)
+            .iter()
+            .filter(|(_, input)| !graph[*input].is_constant())
+            .count()
+            == 1;
         for &(value, encoding) in &ports {
             classes.join((id, value), (id, if selects && is_unary { ports[0].0 } else { value }));
             touching.entry((id, value)).or_default().push(key);
@@ -79,12 +97,20 @@ fn activations(subject: &Subject, draft: &Draft) -> Result<Vec<Source>> {
     }
     let mut sources = Vec::new();
     for class in classes.classes() {
-        let Some((key, &(_, Some(&encoding)))) = class.iter().map(|key| (*key, &encodings[key])).min_by_key(|(_, seen)| seen.0) else { continue };
+        let Some((key, &(_, Some(&encoding)))) =
+            class.iter().map(|key| (*key, &encodings[key])).min_by_key(|(_, seen)| seen.0)
+        else {
+            continue;
+        };
         let mut nodes = Vec::from_iter(class.iter().flat_map(|key| &touching[key]).copied());
         nodes.sort();
         nodes.dedup();
         let importance = subject.importance()?.of(key);
-        let moments = subject.statistics.get(&key).map(|profile| profile.moments(importance.len())).unwrap_or_default();
+        let moments = subject
+            .statistics
+            .get(&key)
+            .map(|profile| profile.moments(importance.len()))
+            .unwrap_or_default();
         let weight: f32 = importance.iter().zip(moments).map(|(g, m)| g * m.nonzero).sum();
         let noise = f64::from(weight) * f64::from(encoding.affine.scale).powi(2) / 12.0;
         sources.push(Source { kind: Kind::Activation(key, encoding), nodes, noise });
@@ -96,18 +122,31 @@ fn activations(subject: &Subject, draft: &Draft) -> Result<Vec<Source>> {
 fn layer_noise(subject: &Subject, layer: &PlannedLayer) -> Result<(f64, f64)> {
     let (Wiring { taps, rows, output, input, .. }, (id, at)) = (layer.wiring, layer.key);
     let steps = f64::from(layer.grid.codes.max);
-    let Some(moments) = layer.input_moments(&subject.statistics) else { return Ok((steps.powi(-2), 1e-5)) };
+    let Some(moments) = layer.input_moments(&subject.statistics) else {
+        return Ok((steps.powi(-2), 1e-5));
+    };
     let importance = subject.importance()?;
-    let after = importance.before_activation((id, output), &layer.graph[at], &subject.statistics, rows);
-    let energy = |group: &[crate::calibrate::Moments]| group.iter().map(|m| f64::from(m.variance())).sum::<f64>();
+    let after =
+        importance.before_activation((id, output), &layer.graph[at], &subject.statistics, rows);
+    let energy = |group: &[crate::calibrate::Moments]| {
+        group.iter().map(|m| f64::from(m.variance())).sum::<f64>()
+    };
     let energies = Vec::from_iter(moments.chunks(layer.wiring.depth).map(energy));
     let tensor = layer.source().tensor()?;
     let matrix = layer.wiring.matrix(&tensor)?;
     let row = |(row, weights): (usize, &[f32])| {
         let step = f64::from(peak(weights)) / steps;
-        f64::from(after[row]) * step * step / 12.0 * taps as f64 * energies[row * energies.len() / rows]
+        f64::from(after[row]) * step * step / 12.0
+            * taps as f64
+            * energies[row * energies.len() / rows]
     };
-    let weights = matrix.as_slice().unwrap_or_default().chunks(layer.wiring.columns()).enumerate().map(row).sum();
+    let weights = matrix
+        .as_slice()
+        .unwrap_or_default()
+        .chunks(layer.wiring.columns())
+        .enumerate()
+        .map(row)
+        .sum();
     // One row's range is about half of that of all samples.
     let step = f64::from(moments.iter().map(|m| m.peak).fold(0.0, f32::max)) / 255.0;
     Ok((weights, f64::from(importance.of((id, input)).iter().sum::<f32>()) * step * step / 12.0))

@@ -40,25 +40,37 @@ pub fn measure(
     observed(&mut model, &part.feed.entry);
     let graph = &model[id];
     // A trial resumes from a copy of the tensors, which leaves out state.
-    if graph.nodes().any(|(_, node)| is_control_flow(node) || node.operands().any(|input| graph[input].is_variable)) {
+    if graph.nodes().any(|(_, node)| {
+        is_control_flow(node) || node.operands().any(|input| graph[input].is_variable)
+    }) {
         return Ok(());
     }
     let mut positions = vec![None; graph.node_count()];
-    graph.order.iter().enumerate().for_each(|(position, at)| positions[at.index()] = Some(position));
+    graph
+        .order
+        .iter()
+        .enumerate()
+        .for_each(|(position, at)| positions[at.index()] = Some(position));
     let (links, mut trials) = (graph.links(), vec![Vec::new(); graph.order.len()]);
     for (index, source) in sources.iter().enumerate() {
         let nodes = source.nodes.iter().filter(|node| node.0 == id).map(|node| node.1);
         let first = match source.kind {
-            Kind::Activation((owner, value), _) if owner == id => links.readers(value).first().copied(),
+            Kind::Activation((owner, value), _) if owner == id => {
+                links.readers(value).first().copied()
+            }
             Kind::Activation(..) => None,
             _ => nodes.min_by_key(|at| positions[at.index()]),
         };
-        first.and_then(|at| positions[at.index()]).into_iter().for_each(|position| trials[position].push(index));
+        first
+            .and_then(|at| positions[at.index()])
+            .into_iter()
+            .for_each(|position| trials[position].push(index));
     }
     let (mut rest, mut cost) = (0.0, 0.0);
     for ((_, node), trials) in graph.nodes().rev().zip(trials.iter().rev()) {
         let elements: usize = node.outputs.iter().map(|&output| graph[output].len()).sum();
-        rest += Wiring::of(graph, node).map_or(0.0, |wiring| wiring.macs(graph)) + ELEMENT_COST * elements as f64;
+        rest += Wiring::of(graph, node).map_or(0.0, |wiring| wiring.macs(graph))
+            + ELEMENT_COST * elements as f64;
         cost += rest * trials.len() as f64;
     }
     let affordable = (allowance * ALLOWANCE / cost) as usize;
@@ -66,12 +78,14 @@ pub fn measure(
         return Ok(());
     }
     let samples = spread(part.feed.len(), affordable.clamp(LEAST_SAMPLES, MOST_SAMPLES));
-    let [exact, rounded] = [&model, &with_rounded_weights(&model, draft)?].map(|model| Program::new(model, Rounding::Reference));
+    let [exact, rounded] = [&model, &with_rounded_weights(&model, draft)?]
+        .map(|model| Program::new(model, Rounding::Reference));
     exact.prepare(id)?;
     rounded.prepare(id)?;
     let bench = Bench { exact, rounded, part, sources, trials: &trials, progress };
     progress.begin("Ranking layers", samples.len() * trials.iter().map(Vec::len).sum::<usize>());
-    let noises: Vec<_> = samples.par_iter().with_max_len(1).map(|&sample| bench.run(sample)).collect();
+    let noises: Vec<_> =
+        samples.par_iter().with_max_len(1).map(|&sample| bench.run(sample)).collect();
     let noises = noises.into_iter().collect::<Result<Vec<_>>>()?;
     for &index in trials.iter().flatten() {
         let total: f64 = noises.iter().map(|sample| sample[index]).sum();
@@ -108,9 +122,11 @@ struct Bench<'a> {
 impl Bench<'_> {
     /// The noise of each source on one sample, relative to the signal of all.
     fn run(&self, sample: usize) -> Result<Vec<f64>> {
-        let (id, inputs, worker) = (self.part.feed.entry.graph, self.part.feed.sample(sample)?, &mut Worker::default());
+        let (id, inputs, worker) =
+            (self.part.feed.entry.graph, self.part.feed.sample(sample)?, &mut Worker::default());
         let expected = self.exact.run(worker, id, inputs.clone(), &mut ())?;
-        let (mut frame, mut noises) = (self.exact.enter(id, inputs, &mut ())?, vec![0.0; self.sources.len()]);
+        let (mut frame, mut noises) =
+            (self.exact.enter(id, inputs, &mut ())?, vec![0.0; self.sources.len()]);
         for (position, trials) in self.trials.iter().enumerate() {
             for &index in trials {
                 let found = self.trial(worker, frame.clone(), position, &self.sources[index])?;
@@ -122,27 +138,48 @@ impl Bench<'_> {
         Ok(noises)
     }
 
-    fn trial(&self, worker: &mut Worker, mut frame: Frame, start: usize, source: &Source) -> Result<Vec<Tensor>> {
-        let (id, graph) = (self.part.feed.entry.graph, &self.exact.model()[self.part.feed.entry.graph]);
+    fn trial(
+        &self,
+        worker: &mut Worker,
+        mut frame: Frame,
+        start: usize,
+        source: &Source,
+    ) -> Result<Vec<Tensor>> {
+        let (id, graph) =
+            (self.part.feed.entry.graph, &self.exact.model()[self.part.feed.entry.graph]);
         let mut round = |value: ValueId, run: Option<usize>, encoding: Option<(Affine, Codes)>| {
             let values: &mut [f32] = frame.get_mut(value).map_or(&mut [], Tensor::cast_mut);
             for values in values.chunks_mut(run.unwrap_or(usize::MAX)) {
-                let (affine, codes) = encoding.unwrap_or_else(|| (Affine::asymmetric(Range::of(values.iter().copied()), Codes::INT8), Codes::INT8));
+                let (affine, codes) = encoding.unwrap_or_else(|| {
+                    (
+                        Affine::asymmetric(Range::of(values.iter().copied()), Codes::INT8),
+                        Codes::INT8,
+                    )
+                });
                 let (range, scale) = (affine.range(codes), affine.scale);
                 lanes::update(values, move |x| (range.clamp(x) / scale).round_ties_even() * scale);
             }
         };
         match source.kind {
-            Kind::Activation((_, value), encoding) => round(value, None, Some((encoding.affine, encoding.codes()))),
+            Kind::Activation((_, value), encoding) => {
+                round(value, None, Some((encoding.affine, encoding.codes())))
+            }
             Kind::DynamicInput((_, value)) => {
-                let wiring = Wiring::of(graph, &graph[graph.order[start]]).filter(|wiring| wiring.kind() == LayerKind::Dense);
+                let wiring = Wiring::of(graph, &graph[graph.order[start]])
+                    .filter(|wiring| wiring.kind() == LayerKind::Dense);
                 round(value, wiring.map(|wiring| wiring.depth), None);
             }
             Kind::Weights => {}
         }
         for (position, &at) in graph.order.iter().enumerate().skip(start) {
-            let is_rounded = matches!(source.kind, Kind::Weights) && source.nodes.contains(&(id, at));
-            if is_rounded { &self.rounded } else { &self.exact }.step(worker, &mut frame, position, &mut ())?;
+            let is_rounded =
+                matches!(source.kind, Kind::Weights) && source.nodes.contains(&(id, at));
+            if is_rounded { &self.rounded } else { &self.exact }.step(
+                worker,
+                &mut frame,
+                position,
+                &mut (),
+            )?;
         }
         self.exact.leave(worker, frame)
     }
@@ -151,7 +188,8 @@ impl Bench<'_> {
     fn relative_noise(&self, expected: &[Tensor], found: &[Tensor]) -> Result<f64> {
         let (mut total, slack) = (0.0, 10_f64.powf((FLOOR_DB - CENTRED_FLOOR_DB) / 10.0));
         for ((want, got), baseline) in expected.iter().zip(found).zip(&self.part.probes) {
-            let signal = baseline.signal.min(baseline.centred.map_or(f64::MAX, |centred| centred * slack));
+            let signal =
+                baseline.signal.min(baseline.centred.map_or(f64::MAX, |centred| centred * slack));
             if baseline.probe.role != Role::Logits && signal > 0.0 && want.shape() == got.shape() {
                 total += Deviation::between(&want.to_f32()?, &got.to_f32()?).noise / signal;
             }

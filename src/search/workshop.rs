@@ -35,7 +35,10 @@ impl Subject {
     }
 
     pub fn importance(&self) -> Result<&Importance> {
-        self.importance.get_or_init(|| Importance::new(&self.model, &self.statistics)).as_ref().map_err(Clone::clone)
+        self.importance
+            .get_or_init(|| Importance::new(&self.model, &self.statistics))
+            .as_ref()
+            .map_err(Clone::clone)
     }
 }
 
@@ -73,10 +76,18 @@ impl Workshop<'_> {
     pub fn draft(&self, subject: &Subject, promotions: &Promotions) -> Result<Draft> {
         let Subject { model, statistics, .. } = subject;
         let forms = subject.planner(self.policy).forms(promotions);
-        let (unneeded, has_integers) = (Importance::default(), forms.values().any(|choice| choice.form.compute.is_integer()));
+        let (unneeded, has_integers) =
+            (Importance::default(), forms.values().any(|choice| choice.form.compute.is_integer()));
         let importance = if has_integers { subject.importance()? } else { &unneeded };
         let encodings = Encodings::new(model, self.policy, &forms, statistics, importance)?;
-        let parameters = round_to_nearest(model, &forms, &encodings, statistics, &Store::default(), self.progress)?;
+        let parameters = round_to_nearest(
+            model,
+            &forms,
+            &encodings,
+            statistics,
+            &Store::default(),
+            self.progress,
+        )?;
         Ok(Draft { forms, encodings, parameters, is_refitted: false })
     }
 
@@ -85,8 +96,19 @@ impl Workshop<'_> {
     }
 
     pub fn refitted(&self, subject: &Subject, draft: &Draft) -> Result<Draft> {
-        let parameters = refit(&subject.model, &self.lowering(subject, draft), self.targets, &Store::default(), self.progress)?;
-        Ok(Draft { forms: draft.forms.clone(), encodings: draft.encodings.clone(), parameters, is_refitted: true })
+        let parameters = refit(
+            &subject.model,
+            &self.lowering(subject, draft),
+            self.targets,
+            &Store::default(),
+            self.progress,
+        )?;
+        Ok(Draft {
+            forms: draft.forms.clone(),
+            encodings: draft.encodings.clone(),
+            parameters,
+            is_refitted: true,
+        })
     }
 
     pub fn export(&self, subject: &Subject, draft: &Draft) -> Result<Bytes> {
@@ -106,6 +128,12 @@ impl Workshop<'_> {
 
     fn lowering<'a>(&self, subject: &'a Subject, draft: &'a Draft) -> Lowering<'a> {
         let Draft { forms, encodings, parameters, .. } = draft;
-        Lowering { target: self.policy.target, forms, encodings, parameters, statistics: &subject.statistics }
+        Lowering {
+            target: self.policy.target,
+            forms,
+            encodings,
+            parameters,
+            statistics: &subject.statistics,
+        }
     }
 }

@@ -15,7 +15,7 @@ const MAJOR_VERSION: u32 = 1;
 const MAJOR_VERSION_AT: usize = 8;
 const HEADER_END_AT: usize = 24;
 const HEADER_AT: usize = 32;
-const ALIGNMENT: usize = 16 << 10;
+pub const ALIGNMENT: usize = 16 << 10;
 /// The section type of a TFLite model.
 const MODEL: u8 = 3;
 /// The union tag of a value that is text.

@@ -6,6 +6,6 @@ mod export;
 mod import;
 mod metadata;
 
-pub use bundle::Bundle;
+pub use bundle::{ALIGNMENT as SECTION_ALIGNMENT, Bundle};
 pub use export::{Layout, export, export_as};
 pub use import::import;

@@ -67,7 +67,12 @@ impl Curvature {
     }
 
     /// The codes for `weights` with the given scales, and the output error of each row.
-    pub fn round(&self, weights: ArrayView2<f32>, scales: ArrayView2<f32>, grid: Grid) -> (Vec<i8>, Vec<f32>) {
+    pub fn round(
+        &self,
+        weights: ArrayView2<f32>,
+        scales: ArrayView2<f32>,
+        grid: Grid,
+    ) -> (Vec<i8>, Vec<f32>) {
         let columns = weights.ncols();
         let (mut codes, mut losses) = (vec![0; weights.len()], vec![0.0; weights.nrows()]);
         let round_band = |(band, (codes, losses)): (usize, (&mut [i8], &mut [f32]))| {
@@ -77,7 +82,9 @@ impl Curvature {
                 curvature: self,
                 grid,
                 run: grid.run(columns),
-                weights: Array2::from_shape_fn((columns, losses.len()), |(at, row)| weights[[row, self.order[at]]]),
+                weights: Array2::from_shape_fn((columns, losses.len()), |(at, row)| {
+                    weights[[row, self.order[at]]]
+                }),
                 scales: scales.slice(rows).t().as_standard_layout().into_owned(),
                 carried: Array2::zeros((columns, losses.len())),
                 losses,
@@ -117,8 +124,14 @@ impl Band<'_> {
         }
         let middle = start + ((end - start) / 2).next_multiple_of(SMALL);
         self.round(middle, end);
-        let (waiting, done) = self.carried.slice_mut(s![start..end, ..]).split_at(Axis(0), middle - start);
-        multiply_add(waiting, 1.0, self.curvature.factor.slice(s![middle..end, start..middle]).t(), done.view());
+        let (waiting, done) =
+            self.carried.slice_mut(s![start..end, ..]).split_at(Axis(0), middle - start);
+        multiply_add(
+            waiting,
+            1.0,
+            self.curvature.factor.slice(s![middle..end, start..middle]).t(),
+            done.view(),
+        );
         self.round(start, middle);
     }
 
@@ -130,10 +143,12 @@ impl Band<'_> {
         else {
             unreachable!("the arrays are in standard layout");
         };
-        let (waiting, errors) = carried[start * width..(at + 1) * width].split_at_mut((at - start) * width);
+        let (waiting, errors) =
+            carried[start * width..(at + 1) * width].split_at_mut((at - start) * width);
         let weights = &mut weights[at * width..][..width];
         let scales = &scales[self.curvature.order[at] / self.run * width..][..width];
-        let (pivot, losses, errors) = (factor[[at, at]], &mut self.losses[..width], &mut errors[..width]);
+        let (pivot, losses, errors) =
+            (factor[[at, at]], &mut self.losses[..width], &mut errors[..width]);
         for lane in 0..width {
             let wanted = weights[lane] + errors[lane] / pivot;
             let code = grid.nearest(wanted / scales[lane]);
@@ -167,12 +182,15 @@ mod tests {
         let (moments, weights) = problem(200, 90);
         let (grid, scale) = (Grid::new(WeightType::Int4, Granularity::Channel), 0.09);
         let curvature = Curvature::new(moments.view(), vec![1e-5; 90]).unwrap();
-        let (codes, losses) = curvature.round(weights.view(), Array2::from_elem((200, 1), scale).view(), grid);
+        let (codes, losses) =
+            curvature.round(weights.view(), Array2::from_elem((200, 1), scale).view(), grid);
         let loss = |rounded: Array2<f32>| {
             let errors = &weights - &rounded;
             (errors.dot(&moments) * errors).sum()
         };
-        let fitted = loss(Array2::from_shape_vec((200, 90), codes).unwrap().mapv(|code| f32::from(code) * scale));
+        let fitted = loss(
+            Array2::from_shape_vec((200, 90), codes).unwrap().mapv(|code| f32::from(code) * scale),
+        );
         assert!(fitted < loss(weights.mapv(|w| grid.nearest(w / scale) * scale)) / 3.0);
         assert!((losses.iter().sum::<f32>() / fitted - 1.0).abs() < 0.02);
     }
@@ -181,7 +199,9 @@ mod tests {
     fn the_refit_finds_the_weights_behind_the_outputs() {
         let (moments, truth) = problem(5, 70);
         let mut weights = Array2::zeros((5, 70));
-        Curvature::new(moments.view(), vec![1e-7; 70]).unwrap().refit(weights.view_mut(), truth.dot(&moments).view());
+        Curvature::new(moments.view(), vec![1e-7; 70])
+            .unwrap()
+            .refit(weights.view_mut(), truth.dot(&moments).view());
         assert!((weights - truth).iter().all(|miss| miss.abs() < 0.01));
     }
 }

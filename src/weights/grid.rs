@@ -156,7 +156,10 @@ mod tests {
         for _ in 0..100 {
             let weights = Vec::from_iter((0..200).map(|_| (rng.f32() - 0.5).powi(3)));
             let found = grid.scale(&weights, &[1.0; 200], 0.0);
-            assert!(error(grid, &weights, found) <= 1.0001 * error(grid, &weights, peak(&weights) / 7.0));
+            assert!(
+                error(grid, &weights, found)
+                    <= 1.0001 * error(grid, &weights, peak(&weights) / 7.0)
+            );
         }
     }
 

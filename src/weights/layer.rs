@@ -47,9 +47,13 @@ impl<'a> PlannedLayer<'a> {
         let (mut groups, mut places) = (Vec::<Vec<Self>>::new(), std::collections::HashMap::new());
         for (key @ (id, _), wiring) in Wiring::all(model) {
             let Some(form) = forms.get(&key).map(|choice| choice.form) else { continue };
-            let Some(weights) = form.weights.filter(|(dtype, _)| *dtype != WeightType::Fp16) else { continue };
+            let Some(weights) = form.weights.filter(|(dtype, _)| *dtype != WeightType::Fp16) else {
+                continue;
+            };
             let read = encodings.read.get(&(key, wiring.layer.input));
-            let ends = read.zip(encodings.written.get(&(id, wiring.output))).map(|(a, b)| [a.affine, b.affine]);
+            let ends = read
+                .zip(encodings.written.get(&(id, wiring.output)))
+                .map(|(a, b)| [a.affine, b.affine]);
             let (graph, grid) = (&model[id], Grid::new(weights.0, weights.1));
             let stored = &graph[wiring.weights];
             let identity = (stored.buffer_key(), stored.shape.clone(), wiring.axis, weights);
@@ -67,19 +71,25 @@ impl<'a> PlannedLayer<'a> {
     /// Whether the layer has a bias, or gains one that costs it nothing in speed.
     pub fn takes_bias(&self) -> bool {
         self.wiring.is_affine(self.graph)
-            && (self.wiring.bias.is_some() || self.compute.is_integer() || self.wiring.kind() != LayerKind::Dense)
+            && (self.wiring.bias.is_some()
+                || self.compute.is_integer()
+                || self.wiring.kind() != LayerKind::Dense)
     }
 
     /// For each row, the least scale at which the kernel's integers hold this bias.
     pub fn least_scales(&self, bias: &[f32]) -> Vec<f32> {
         let Some([input, output]) = self.ends else { return vec![0.0; self.wiring.rows] };
         let most = if self.compute == Compute::Int16 { MOST_INT64_BIAS } else { MOST_INT32_BIAS };
-        bias.iter().map(|b| (b.abs() / most).max(LEAST_MULTIPLIER * output.scale) / input.scale).collect()
+        bias.iter()
+            .map(|b| (b.abs() / most).max(LEAST_MULTIPLIER * output.scale) / input.scale)
+            .collect()
     }
 
     /// Whether the kernels hold this bias and these scales, of which each row has at least one.
     pub fn accepts(&self, scales: &[f32], bias: &[f32]) -> bool {
-        let most = self.ends.map_or(f32::MAX, |[input, output]| MOST_MULTIPLIER * output.scale / input.scale);
+        let most = self
+            .ends
+            .map_or(f32::MAX, |[input, output]| MOST_MULTIPLIER * output.scale / input.scale);
         scales.iter().all(|&scale| scale < most)
             && scales.iter().zip(self.least_scales(bias)).all(|(&scale, least)| scale > least / 2.0)
     }
@@ -90,7 +100,11 @@ impl<'a> PlannedLayer<'a> {
         let scales = match (self.grid.granularity, &trained.scales[..]) {
             (Granularity::Tensor, &[scale]) => vec![scale],
             (Granularity::Channel, &[scale]) => vec![scale; rows],
-            (Granularity::Channel, all) if all.len() == rows && trained.axis == self.wiring.axis => all.to_vec(),
+            (Granularity::Channel, all)
+                if all.len() == rows && trained.axis == self.wiring.axis =>
+            {
+                all.to_vec()
+            }
             _ => return None,
         };
         let tensor = self.source().tensor().ok()?;
@@ -103,14 +117,17 @@ impl<'a> PlannedLayer<'a> {
 
     /// The moments of each input channel, if samples reached the layer.
     pub fn input_moments(&self, statistics: &Statistics) -> Option<Vec<Moments>> {
-        let profile = statistics.get(&(self.key.0, self.wiring.input)).filter(|profile| profile.rows > 0.0)?;
+        let profile = statistics
+            .get(&(self.key.0, self.wiring.input))
+            .filter(|profile| profile.rows > 0.0)?;
         self.wiring.is_affine(self.graph).then(|| profile.moments(self.wiring.input_channels()))
     }
 
     /// For each tap, the share of positions at which it reads the input and not padding.
     pub fn tap_shares(&self) -> Vec<f32> {
         let (site, kind) = (Site::new(self.graph, &self.graph[self.key.1]), self.wiring.kind());
-        let image = if kind == LayerKind::Transposed { self.wiring.output } else { self.wiring.input };
+        let image =
+            if kind == LayerKind::Transposed { self.wiring.output } else { self.wiring.input };
         let slides = match self.graph[image].shape[..] {
             [_, height, width, _] if self.wiring.taps > 1 || kind == LayerKind::Transposed => {
                 kind.slides(&site, [height, width]).ok()
@@ -119,9 +136,12 @@ impl<'a> PlannedLayer<'a> {
         };
         let Some([down, across]) = slides.map(|slides| {
             slides.map(|slide| {
-                let positions = if kind == LayerKind::Transposed { slide.input } else { slide.output };
+                let positions =
+                    if kind == LayerKind::Transposed { slide.input } else { slide.output };
                 let inside = |tap| (0..slide.output).filter_map(|at| slide.source(at, tap)).count();
-                Vec::from_iter((0..slide.taps).map(|tap| inside(tap) as f32 / positions.max(1) as f32))
+                Vec::from_iter(
+                    (0..slide.taps).map(|tap| inside(tap) as f32 / positions.max(1) as f32),
+                )
             })
         }) else {
             return vec![1.0; self.wiring.taps];
@@ -147,11 +167,16 @@ impl<'a> PlannedLayer<'a> {
         let value = Value { data: Some(rounded.data.clone()), ..plain };
         let Granularity::Block(size) = self.grid.granularity else {
             let axis = if rounded.scales.len() > 1 { self.wiring.axis } else { 0 };
-            return Ok(value.quantized(Quantization::symmetric(rounded.scales.clone(), axis)).into());
+            return Ok(value
+                .quantized(Quantization::symmetric(rounded.scales.clone(), axis))
+                .into());
         };
         let halves = Vec::from_iter(rounded.scales.iter().copied().map(f16::from_f32));
         let scales = Tensor::new(&[self.wiring.rows, self.wiring.columns() / size], &halves)?;
-        Ok(Stored { value, blocks: Some((Value::constant(format!("{}_scales", source.name), scales), size)) })
+        Ok(Stored {
+            value,
+            blocks: Some((Value::constant(format!("{}_scales", source.name), scales), size)),
+        })
     }
 
     /// The layer's constants by position.
@@ -172,7 +197,10 @@ impl<'a> PlannedLayer<'a> {
             return Ok(Value::constant(name, Tensor::new(&[bias.len()], bias)?));
         };
         let scales = Vec::from_iter(weight_scales.iter().map(|scale| scale * input.scale));
-        let steps = bias.iter().zip(scales.iter().cycle()).map(|(&b, &s)| (f64::from(b) / f64::from(s)).round());
+        let steps = bias
+            .iter()
+            .zip(scales.iter().cycle())
+            .map(|(&b, &s)| (f64::from(b) / f64::from(s)).round());
         let tensor = match self.compute {
             Compute::Int16 => Tensor::new(&[bias.len()], &Vec::from_iter(steps.map(|x| x as i64))),
             _ => Tensor::new(&[bias.len()], &Vec::from_iter(steps.map(|x| x as i32))),

@@ -37,7 +37,8 @@ impl Stored {
     pub fn into_value(self, graph: &mut Graph) -> Value {
         let Some((scales, block_size)) = self.blocks else { return self.value };
         let scales = graph.add_value(scales);
-        let details = Details::Blockwise { scales, zero_points: None, block_size, block_shape: Vec::new() };
+        let details =
+            Details::Blockwise { scales, zero_points: None, block_size, block_shape: Vec::new() };
         self.value.quantized(Quantization { details, ..Quantization::default() })
     }
 

@@ -31,7 +31,9 @@ pub fn round_to_nearest(
 ) -> Result<Parameters> {
     let groups = PlannedLayer::groups(model, forms, encodings);
     progress.begin("Rounding", groups.len());
-    let round = |users: &Vec<PlannedLayer>| progress.step().and_then(|()| round_shared(users, statistics, store));
+    let round = |users: &Vec<PlannedLayer>| {
+        progress.step().and_then(|()| round_shared(users, statistics, store))
+    };
     let rounded: Vec<_> = groups.par_iter().map(round).collect();
     let mut parameters = halve(model, forms, store)?;
     for group in rounded {
@@ -40,7 +42,11 @@ pub fn round_to_nearest(
     Ok(parameters)
 }
 
-fn round_shared(users: &[PlannedLayer], statistics: &Statistics, store: &Store) -> Result<Parameters> {
+fn round_shared(
+    users: &[PlannedLayer],
+    statistics: &Statistics,
+    store: &Store,
+) -> Result<Parameters> {
     let first = &users[0];
     let bias = |user: &PlannedLayer| match user.takes_bias() {
         true => user.wiring.bias_values(user.graph),
@@ -49,7 +55,11 @@ fn round_shared(users: &[PlannedLayer], statistics: &Statistics, store: &Store) 
     let mut biases = users.iter().map(bias).collect::<Result<Vec<_>>>()?;
     let mut least = vec![0.0_f32; first.wiring.rows];
     for (user, bias) in users.iter().zip(&biases) {
-        ensure!(bias.iter().all(|b| b.is_finite()), "the bias for `{}` is not finite", user.source().name);
+        ensure!(
+            bias.iter().all(|b| b.is_finite()),
+            "the bias for `{}` is not finite",
+            user.source().name
+        );
         least.iter_mut().zip(user.least_scales(bias)).for_each(|(all, one)| *all = all.max(one));
     }
     let moments = first.input_moments(statistics).filter(|_| users.len() == 1);
@@ -69,7 +79,12 @@ fn emphasis(wiring: &Wiring, moments: Option<Vec<Moments>>) -> Vec<f32> {
     let variances = moments.filter(|_| wiring.groups == 1).unwrap_or_default();
     let mean = variances.iter().map(|m| m.variance()).sum::<f32>() / variances.len() as f32;
     match mean.is_normal() {
-        true => variances.iter().map(|m| m.variance() / mean + 0.01).cycle().take(wiring.columns()).collect(),
+        true => variances
+            .iter()
+            .map(|m| m.variance() / mean + 0.01)
+            .cycle()
+            .take(wiring.columns())
+            .collect(),
         false => vec![1.0; wiring.columns()],
     }
 }
@@ -81,29 +96,47 @@ fn round(layer: &PlannedLayer, emphasis: &[f32], least: &[f32], store: &Store) -
     let most_of = |floors: &[f32]| floors.iter().copied().fold(0.0, f32::max);
     let given = match (layer.trained_scales(), grid.granularity) {
         (Some(scale), Granularity::Tensor) => Some(vec![scale[0].max(most_of(least)); least.len()]),
-        (Some(scales), _) => Some(scales.iter().zip(least).map(|(scale, least)| scale.max(*least)).collect()),
-        (None, Granularity::Tensor) => Some(vec![grid.tensor_scale(weights, emphasis, most_of(least)); least.len()]),
+        (Some(scales), _) => {
+            Some(scales.iter().zip(least).map(|(scale, least)| scale.max(*least)).collect())
+        }
+        (None, Granularity::Tensor) => {
+            Some(vec![grid.tensor_scale(weights, emphasis, most_of(least)); least.len()])
+        }
         (None, _) => None,
     };
     // Bands of a multiple of four rows end on a byte. Other layouts are reordered whole.
-    let rows = if layer.wiring.axis == 0 { BAND.div_ceil(columns).next_multiple_of(4) } else { least.len() };
+    let rows = if layer.wiring.axis == 0 {
+        BAND.div_ceil(columns).next_multiple_of(4)
+    } else {
+        least.len()
+    };
     let band = |first: &usize| {
         let rows = *first..least.len().min(first + rows);
         let weights = &weights[rows.start * columns..rows.end * columns];
         let (scales, codes) = match &given {
             Some(scales) => round_band(grid, weights, columns, Scaling::Given(&scales[rows])),
-            None => round_band(grid, weights, columns, Scaling::Searched { emphasis, least: &least[rows] }),
+            None => round_band(
+                grid,
+                weights,
+                columns,
+                Scaling::Searched { emphasis, least: &least[rows] },
+            ),
         };
         (scales, if layer.wiring.axis == 0 { pack(&codes, grid.dtype) } else { layer.pack(codes) })
     };
     let (firsts, mut scales) = (Vec::from_iter((0..least.len()).step_by(rows)), Vec::new());
-    let bands = firsts.chunks(BANDS).flat_map(|batch| batch.par_iter().map(band).collect::<Vec<_>>());
+    let bands =
+        firsts.chunks(BANDS).flat_map(|batch| batch.par_iter().map(band).collect::<Vec<_>>());
     let pieces = bands.map(|(band_scales, packed)| {
         scales.extend(band_scales);
         packed
     });
     let data = store.keep(grid.dtype.dtype().bytes_for(tensor.shape())?, pieces)?;
-    ensure!(scales.iter().all(|scale| scale.is_finite()), "`{}` holds a NaN or an infinity", layer.source().name);
+    ensure!(
+        scales.iter().all(|scale| scale.is_finite()),
+        "`{}` holds a NaN or an infinity",
+        layer.source().name
+    );
     if grid.granularity == Granularity::Tensor {
         scales.truncate(1);
     }
@@ -117,7 +150,12 @@ enum Scaling<'a> {
     Searched { emphasis: &'a [f32], least: &'a [f32] },
 }
 
-fn round_band(grid: Grid, weights: &[f32], columns: usize, scaling: Scaling) -> (Vec<f32>, Vec<i8>) {
+fn round_band(
+    grid: Grid,
+    weights: &[f32],
+    columns: usize,
+    scaling: Scaling,
+) -> (Vec<f32>, Vec<i8>) {
     let (run, mut codes) = (grid.run(columns), vec![0; weights.len()]);
     let scales = match scaling {
         Scaling::Given(scales) => scales.to_vec(),
@@ -126,7 +164,9 @@ fn round_band(grid: Grid, weights: &[f32], columns: usize, scaling: Scaling) -> 
     vectorized(
         #[inline(always)]
         || {
-            for ((weights, codes), &scale) in weights.chunks(run).zip(codes.chunks_mut(run)).zip(&scales) {
+            for ((weights, codes), &scale) in
+                weights.chunks(run).zip(codes.chunks_mut(run)).zip(&scales)
+            {
                 grid.encode(weights, scale, codes);
             }
         },
@@ -135,7 +175,12 @@ fn round_band(grid: Grid, weights: &[f32], columns: usize, scaling: Scaling) -> 
 }
 
 /// Adds to the bias what rounding takes from each row's output on average.
-fn correct_bias(layer: &PlannedLayer, rounded: &Rounded, moments: &[Moments], bias: &mut [f32]) -> Result<()> {
+fn correct_bias(
+    layer: &PlannedLayer,
+    rounded: &Rounded,
+    moments: &[Moments],
+    bias: &mut [f32],
+) -> Result<()> {
     let (wiring, shares) = (&layer.wiring, layer.tap_shares());
     let (exact, real) = (layer.source().tensor()?, layer.real(rounded)?);
     let errors = &wiring.matrix(&exact)? - &wiring.matrix(&real)?;
@@ -158,15 +203,23 @@ fn halve(model: &Model, forms: &Forms, store: &Store) -> Result<Parameters> {
         let (graph, node) = (&model[id], &model[id][at]);
         let weights = Wiring::of(graph, node).map(|wiring| wiring.layer.weights);
         for (position, input) in node.inputs.iter().enumerate() {
-            let is_large = |value: &&Value| value.is_constant() && value.is_float() && value.len() > LEAST_STORED;
+            let is_large = |value: &&Value| {
+                value.is_constant() && value.is_float() && value.len() > LEAST_STORED
+            };
             let value = input.map(|input| &graph[input]).filter(is_large);
             // XNNPACK wants the bias of a layer as a plain constant.
-            uses.extend(value.filter(|_| weights.is_none_or(|at| at == position)).map(|value| (key, position, value)));
+            uses.extend(
+                value
+                    .filter(|_| weights.is_none_or(|at| at == position))
+                    .map(|value| (key, position, value)),
+            );
         }
     }
     let identity = |value: &Value| (value.buffer_key(), value.shape.clone());
-    let sources: HashMap<_, _> = uses.iter().rev().map(|&(.., value)| (identity(value), value)).collect();
-    let halves = sources.into_par_iter().map(|(identity, value)| Ok((identity, halved(value, store)?)));
+    let sources: HashMap<_, _> =
+        uses.iter().rev().map(|&(.., value)| (identity(value), value)).collect();
+    let halves =
+        sources.into_par_iter().map(|(identity, value)| Ok((identity, halved(value, store)?)));
     let (halves, mut parameters) = (halves.collect::<Result<HashMap<_, _>>>()?, Parameters::new());
     for (key, position, value) in uses {
         if let Some(half) = &halves[&identity(value)] {
