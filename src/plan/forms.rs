@@ -100,7 +100,7 @@ impl<'a> Planner<'a> {
     pub fn forms(&self, promotions: &Promotions) -> Forms {
         let mut forms = Forms::new();
         for (id, graph) in self.model.graphs() {
-            for (at, node) in graph.nodes().filter(|(_, node)| is_real(graph, node)) {
+            for (at, _) in graph.nodes().filter(|(_, node)| is_real(graph, node)) {
                 let promoted =
                     promotions.get(&(id, at)).and_then(|&form| self.settle((id, at), form).ok());
                 let choice = match promoted {
