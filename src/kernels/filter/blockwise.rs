@@ -41,7 +41,7 @@ impl BlockwiseFilter {
         block_size > 0 && block_size.is_multiple_of(Bytes::STEP)
     }
 
-    /// `codes` are `[inputs, outputs]` and `scales` are `[blocks, outputs]`.
+    /// `codes` are `[inputs, outputs]`, of up to 4 bits, and `scales` are `[blocks, outputs]`.
     pub fn new(
         level: Level,
         (codes, given): (ArrayView2<i8>, ArrayView2<f32>),
@@ -107,7 +107,7 @@ impl BlockwiseFilter {
     fn multiply(&self, strip: usize, codes: &[u8], sums: &mut [Line]) {
         let tall = dispatch!(self.level, simd => match has_many_registers(simd) {
             true => self.tiles::<_, 6>(simd, strip, codes, sums, 0),
-            false => self.tiles::<_, 2>(simd, strip, codes, sums, 0),
+            false => self.tiles::<_, 4>(simd, strip, codes, sums, 0),
         });
         dispatch!(self.level, simd => self.tiles::<_, 1>(simd, strip, codes, sums, tall));
     }
@@ -143,7 +143,7 @@ impl BlockwiseFilter {
                             let word = codes.add(r * inputs).cast::<i32>().read_unaligned();
                             for v in 0..VECTORS {
                                 let (x, w) = (S::i32s::splat(simd, word), words.add(v * lanes));
-                                block[r][v] = Bytes::dot::<S>(block[r][v], x, load(simd, w));
+                                block[r][v] = Bytes::narrow_dot::<S>(block[r][v], x, load(simd, w));
                             }
                         }
                         (words, codes) = (words.add(VECTORS * lanes), codes.add(Bytes::STEP));

@@ -114,6 +114,32 @@ impl Arithmetic for Bytes {
     }
 }
 
+impl Bytes {
+    /// [`Arithmetic::dot`] for weights of up to 7 bits, where a pair of products fits 16 bits.
+    #[inline(always)]
+    pub fn narrow_dot<S: Simd>(sums: S::i32s, x: S::i32s, w: S::i32s) -> S::i32s {
+        #[cfg(target_arch = "x86_64")]
+        if let fearless_simd::Level::Avx2(avx2) = sums.token().level() {
+            let dot = paired_products(avx2, x.as_slice(), w.as_slice());
+            return sums + S::i16s::from_slice(sums.token(), &dot).pairwise_dot_product(1);
+        }
+        Self::dot::<S>(sums, x, w)
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fearless_simd::kernel!(
+    #[inline(always)]
+    fn paired_products(avx2: Avx2, x: &[i32], w: &[i32]) -> [i16; 16] {
+        use fearless_simd::{i16x16, i32x8};
+        let pairs = std::arch::x86_64::_mm256_maddubs_epi16(
+            i32x8::from_slice(avx2, x).into(),
+            i32x8::from_slice(avx2, w).into(),
+        );
+        i16x16::simd_from(avx2, pairs).into()
+    }
+);
+
 #[cfg(target_arch = "x86_64")]
 fearless_simd::kernel!(
     #[inline(always)]

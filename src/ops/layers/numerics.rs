@@ -265,8 +265,8 @@ fn block_scales(site: &Site, layer: &Layer) -> Result<Option<Tensor>> {
         scales.len(),
         weights.shape
     );
-    let is_signed = matches!(weights.dtype, Type::INT8 | Type::INT4 | Type::INT2);
-    Ok((is_signed && weights.is_constant() && BlockwiseFilter::takes(block_size)).then_some(scales))
+    let is_narrow = matches!(weights.dtype, Type::INT4 | Type::INT2);
+    Ok((is_narrow && weights.is_constant() && BlockwiseFilter::takes(block_size)).then_some(scales))
 }
 
 /// Whether a CONV_2D's filter sees only some of the input channels.
