@@ -63,3 +63,53 @@ pub fn reduce_windows<T: Copy, R: Reduction<T>>(
     pool.recycle(scratch);
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Gives the sum and the count in one number.
+    struct Census;
+
+    impl Reduction<i32> for Census {
+        type Total = i32;
+        const EMPTY: i32 = 0;
+
+        fn lift(x: i32) -> i32 {
+            x
+        }
+
+        fn join(a: i32, b: i32) -> i32 {
+            a + b
+        }
+
+        fn finish(&self, total: i32, count: usize) -> i32 {
+            100 * total + count as i32
+        }
+    }
+
+    #[test]
+    fn windows_hold_what_plain_loops_visit() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let (batch, channels, same) = (rng.usize(1..3), rng.usize(1..20), rng.bool());
+            let [down, across] = [(); 2].map(|()| {
+                let (len, taps) = (rng.usize(1..12), rng.usize(1..6));
+                Slide::new(len, if same { taps } else { taps.min(len) }, rng.i32(1..5), 1, same)
+                    .unwrap()
+            });
+            let shape = (batch, down.input, across.input, channels);
+            let images = ndarray::Array4::from_shape_simple_fn(shape, || rng.i32(0..100));
+            let shape = (batch, down.output, across.output, channels);
+            let expected = ndarray::Array4::from_shape_fn(shape, |(n, y, x, c)| {
+                let taps = ndarray::indices([down.taps, across.taps]).into_iter();
+                let pixel = |(i, j)| Some(images[[n, down.source(y, i)?, across.source(x, j)?, c]]);
+                taps.filter_map(pixel).map(|value| 100 * value + 1).sum()
+            });
+            let (mut found, images) = (vec![0; expected.len()], images.as_slice().unwrap());
+            let geometry = ([down, across], channels);
+            reduce_windows(&Census, geometry, images, &mut found, &mut Pool::default()).unwrap();
+            assert_eq!(Some(&found[..]), expected.as_slice());
+        }
+    }
+}

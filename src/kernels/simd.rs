@@ -34,3 +34,15 @@ pub(crate) use fearless_simd::dispatch;
 pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     dispatch!(Level::new(), _ => body())
 }
+
+/// Starts to bring a cache line near, where the CPU has a hint for that.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch is a hint, and no address makes it fault.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+}

@@ -2,7 +2,10 @@
 //!
 //! Each input row is copied once into a ring: widened, padded, and with its pixels dealt into one
 //! plane for each phase of the stride. A tap then reads consecutive memory, however few channels
-//! there are, against weights that repeat every few pixels.
+//! there are, against weights that repeat every few pixels. Long rows of floats whose pixels are
+//! whole vectors need none of that, and are read where they lie.
+
+use std::ops::Range;
 
 use bytemuck::Zeroable;
 use fearless_simd::Level;
@@ -18,6 +21,8 @@ use crate::tensor::{Element, Pool, Tensor};
 
 /// The periods that share one load of the weights.
 const UNROLL: usize = 4;
+/// The elements in a row from which copying it costs more than treating its edges apart.
+const LONG_ROW: usize = 2048;
 
 pub struct Depthwise<A: Arithmetic> {
     level: Level,
@@ -26,6 +31,22 @@ pub struct Depthwise<A: Arithmetic> {
     /// A whole number of pixels. Its last vector may run on into the next period.
     period: usize,
     bounds: [A::Sum; 2],
+}
+
+/// Where one tap reads for the first period of a run.
+#[derive(Clone, Copy)]
+struct Tap {
+    offset: usize,
+    /// Its place in the window, row by row.
+    index: usize,
+}
+
+/// The inputs of `count` periods of output, which lie `pitch` apart.
+struct Run<'a, T> {
+    data: &'a [T],
+    taps: &'a [Tap],
+    pitch: usize,
+    count: usize,
 }
 
 impl<A: Arithmetic> Depthwise<A> {
@@ -58,12 +79,63 @@ impl<A: Arithmetic> Depthwise<A> {
         sink: &mut Sink<A::Sum>,
         pool: &mut Pool,
     ) -> Result<()> {
+        let Geometry { slides: [.., across], inputs, outputs, .. } = *geometry;
+        let is_whole = inputs == outputs && inputs.is_multiple_of(self.table.shape()[2]);
+        if A::STEP == 1 && is_whole && across.input * inputs >= LONG_ROW {
+            return self.run_in_place(geometry, bytemuck::cast_slice(images), sink, pool);
+        }
+        self.run_through_ring(geometry, images, zero, sink, pool)
+    }
+
+    fn run_in_place(
+        &self,
+        geometry: &Geometry,
+        images: &[A::Sum],
+        sink: &mut Sink<A::Sum>,
+        pool: &mut Pool,
+    ) -> Result<()> {
+        let Geometry { batch, slides: [_, down, across], inputs, .. } = *geometry;
+        let (row_len, pitch) = (across.output * inputs, across.stride.min(across.input) * inputs);
+        let mut spare = pool.tensor(A::Sum::TYPE, &[row_len])?;
+        // Runs of pixels that have the same taps inside the image.
+        let windows = Vec::from_iter((0..across.output).map(|x| (x, across.taps_inside(x))));
+        let (spans, mut taps) = (Vec::from_iter(windows.chunk_by(|a, b| a.1 == b.1)), Vec::new());
+        for row in 0..batch * down.output {
+            let (top, y) = (row / down.output * down.input, row % down.output);
+            sink.emit(row * row_len, row_len, &mut spare, |sums| {
+                for span in &spans {
+                    let x = span[0].0;
+                    taps.clear();
+                    for i in 0..down.taps {
+                        let Some(line) = down.source(y, i) else { continue };
+                        taps.extend((0..across.taps).filter_map(|j| {
+                            let pixel = (top + line) * across.input + across.source(x, j)?;
+                            Some(Tap { offset: pixel * inputs, index: i * across.taps + j })
+                        }));
+                    }
+                    let run = Run { data: images, taps: &taps, pitch, count: span.len() };
+                    self.sum(&run, &mut sums[x * inputs..]);
+                }
+            });
+        }
+        pool.recycle(spare);
+        Ok(())
+    }
+
+    fn run_through_ring(
+        &self,
+        geometry: &Geometry,
+        images: &[A::Input],
+        zero: A::Input,
+        sink: &mut Sink<A::Sum>,
+        pool: &mut Pool,
+    ) -> Result<()> {
         let Geometry { batch, slides: [_, down, mut across], inputs, outputs, .. } = *geometry;
         if across.output == 1 {
             across.stride = 1;
         }
         let row_len = across.output * outputs;
-        let periods = row_len.div_ceil(self.period).next_multiple_of(UNROLL);
+        let periods = row_len.div_ceil(self.period);
         let room = periods * self.period + MOST_LANES;
         let extent = across.reach().max(across.pad + across.input).div_ceil(across.stride);
         let plane = (extent - across.output).saturating_mul(outputs).saturating_add(room);
@@ -90,43 +162,65 @@ impl<A: Arithmetic> Depthwise<A> {
                         dispatch!(self.level, _ => layout.deal::<A>(from, zero, to));
                     }
                 }
-                taps.extend(columns.iter().map(|column| slot * slot_len + column));
+                let places = columns.iter().zip(tap * across.taps..);
+                taps.extend(places.map(|(at, index)| Tap { offset: slot * slot_len + at, index }));
             }
-            sink.emit(row * row_len, row_len, &mut spare, |sums| {
-                dispatch!(self.level, simd => self.sum_row(simd, ring.cast(), &taps, sums));
-            });
+            let run = Run { data: ring.cast(), taps: &taps, pitch: self.period, count: periods };
+            sink.emit(row * row_len, row_len, &mut spare, |sums| self.sum(&run, sums));
         }
         pool.recycle(ring);
         pool.recycle(spare);
         Ok(())
     }
 
-    /// Fills `sums`, which hold a multiple of [`UNROLL`] periods and one vector more.
+    /// Fills the start of `sums`, in whole vectors.
+    fn sum(&self, run: &Run<A::Sum>, sums: &mut [A::Sum]) {
+        let &[vectors, rows, lanes] = self.table.shape() else { unreachable!("it has three axes") };
+        let reach = |pitch: usize| (run.count - 1) * pitch + vectors * lanes;
+        let is_inside = |tap: &Tap| tap.offset + reach(run.pitch) <= run.data.len();
+        assert!(run.taps.iter().all(|tap| is_inside(tap) && 1 + tap.index < rows));
+        assert!(reach(self.period) <= sums.len());
+        let unrolled = run.count - run.count % UNROLL;
+        // SAFETY: the assertions above are the conditions of these calls.
+        dispatch!(self.level, simd => unsafe {
+            self.sum_periods::<_, UNROLL>(simd, run, 0..unrolled, sums);
+            self.sum_periods::<_, 1>(simd, run, unrolled..run.count, sums);
+        });
+    }
+
+    /// Sums `periods`, `N` at a time.
+    ///
+    /// # Safety
+    /// Every vector of these periods must lie within `sums`, and for each tap within the run's
+    /// data. The table must have each tap.
     #[inline(always)]
-    fn sum_row<S: Simd>(&self, simd: S, ring: &[A::Sum], taps: &[usize], sums: &mut [A::Sum]) {
+    unsafe fn sum_periods<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        &Run { data, taps, pitch, .. }: &Run<A::Sum>,
+        periods: Range<usize>,
+        sums: &mut [A::Sum],
+    ) {
         let (lanes, period, bounds) = (Lanes::<A, S>::LEN, self.period, self.bounds);
-        let len = sums.len() - MOST_LANES;
-        assert!(len.is_multiple_of(UNROLL * period) && self.table.shape()[1] == 1 + taps.len());
-        assert!(taps.iter().all(|tap| tap + sums.len() <= ring.len()));
-        let (table, vectors) = (self.table.cast::<A::Sum>().as_ptr(), self.table.shape()[0]);
-        for first in (0..len).step_by(UNROLL * period) {
-            let mut table = table;
-            for at in (0..vectors).map(|vector| first + vector * lanes) {
-                // SAFETY: a vector starts within its period, so it ends within `sums`, and by the
-                // assertions within `ring`. The table has a bias and each tap for each vector.
+        let (table, rows) = (self.table.cast::<A::Sum>(), self.table.shape()[1]);
+        let (vectors, out) = (self.table.shape()[0], sums.as_mut_ptr());
+        for first in periods.step_by(N) {
+            // A vector that runs on into the next period is right there too.
+            for vector in 0..vectors {
+                // SAFETY: the caller's promise.
                 unsafe {
-                    let mut totals: [Lanes<A, S>; UNROLL] = [load(simd, table); UNROLL];
-                    table = table.add(lanes);
-                    for &tap in taps {
-                        let (weights, from) = (load(simd, table), ring.as_ptr().add(tap + at));
-                        table = table.add(lanes);
+                    let table = table.as_ptr().add(vector * rows * lanes);
+                    let mut totals: [Lanes<A, S>; N] = [load(simd, table); N];
+                    for tap in taps {
+                        let weights = load(simd, table.add((1 + tap.index) * lanes));
+                        let from = data.as_ptr().add(tap.offset + first * pitch + vector * lanes);
                         for (index, total) in totals.iter_mut().enumerate() {
-                            let x = load(simd, from.add(index * period));
+                            let x = load(simd, from.add(index * pitch));
                             *total = A::mul_add::<S>(*total, x, weights);
                         }
                     }
                     for (index, &total) in totals.iter().enumerate() {
-                        let to = sums.as_mut_ptr().add(at + index * period);
+                        let to = out.add((first + index) * period + vector * lanes);
                         store(clamp(total, bounds), to);
                     }
                 }

@@ -34,6 +34,7 @@ fn problem(rng: &mut Rng) -> (Geometry, usize) {
     let mut slides = [if kind == 0 { slide(4) } else { Slide::pointwise(1) }, slide(9), slide(18)];
     let mut channels = inputs;
     match kind {
+        1 if rng.usize(..3) == 0 => (channels, inputs, outputs) = (1, 400, 400),
         1 => (channels, outputs) = (1, inputs * pick(rng, &[1, 1, 3])),
         2 => (inputs, outputs) = (2 * inputs, 2 * outputs),
         3 => slides = Geometry::dense(rng.usize(1..300), inputs, outputs).slides,

@@ -11,7 +11,7 @@ use ndarray::ArrayView2;
 use super::Ends;
 use crate::error::{Result, invalid};
 use crate::kernels::gemm::{Float, MOST_LANES, Packed, Rows, Start, TILE_ROWS, Target, transpose};
-use crate::kernels::simd::{dispatch, vectorized};
+use crate::kernels::simd::{dispatch, prefetch, vectorized};
 use crate::numeric::Range;
 use crate::schema::TensorType;
 use crate::tensor::{Pool, Tensor};
@@ -56,6 +56,7 @@ impl UnpackedFilter {
                 for at in (0..whole).step_by(lanes) {
                     let x = S::f32s::from_slice(simd, &row[at..at + lanes]);
                     for (sum, stream) in sums.iter_mut().zip(streams) {
+                        prefetch(stream.as_ptr().wrapping_add(STREAMS * inputs + at));
                         *sum = x.mul_add(S::f32s::from_slice(simd, &stream[at..at + lanes]), *sum);
                     }
                 }

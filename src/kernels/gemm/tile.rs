@@ -6,6 +6,7 @@ use fearless_simd::prelude::*;
 
 use super::arithmetic::{Arithmetic, Lanes, clamp, load, store};
 use super::{MOST_VECTORS, Rows, Start, Target};
+use crate::kernels::simd::prefetch;
 
 /// Whether the instruction set has 32 vector registers, and not 16.
 #[inline(always)]
@@ -132,15 +133,4 @@ unsafe fn tiles<A: Arithmetic, S: Simd, const R: usize, const V: usize>(
             }
         },
     );
-}
-
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch is a hint, and no address makes it fault.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
-    }
 }

@@ -206,3 +206,71 @@ impl<'a> Audit<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ir::{Graph, Node};
+    use crate::numeric::Affine;
+    use crate::schema::BuiltinOperator as Op;
+    use crate::target::Backends as B;
+    use crate::tensor::Tensor;
+
+    /// A layer from one channel to two, whose activations and bias have a scale of 1.
+    struct Example {
+        code: Op,
+        activations: Type,
+        codes: [i8; 2],
+        weights: Quantization,
+        bias: Option<Type>,
+    }
+
+    fn example(code: Op, activations: Type) -> Example {
+        let weights = Affine::new(1.0, 0).into();
+        Example { code, activations, codes: [-127, 127], weights, bias: Some(Type::INT32) }
+    }
+
+    fn hurt_by(Example { code, activations, codes, weights, bias }: Example) -> Backends {
+        let shape: &[usize] = match code {
+            Op::FULLY_CONNECTED => &[2, 1],
+            Op::CONV_2D => &[2, 1, 1, 1],
+            _ => &[1, 1, 1, 2],
+        };
+        let unit =
+            |dtype, len| Value::new("", dtype, &[1, 1, 1, len]).quantized(Affine::new(1.0, 0));
+        let weights = Value::constant("", Tensor::new(shape, &codes).unwrap()).quantized(weights);
+        let inputs = [unit(activations, 1), weights].into_iter().chain(bias.map(|t| unit(t, 2)));
+        let mut graph = Graph::default();
+        let inputs = Vec::from_iter(inputs.map(|value| graph.add_value(value)));
+        let node = Node::new(code, &inputs, &[graph.add_value(unit(activations, 2))]);
+        breaches(&Site::new(&graph, &node)).iter().map(|breach| breach.hurts).collect()
+    }
+
+    #[test]
+    fn each_fault_names_the_back_ends_that_it_hurts() {
+        let dense = |activations| example(Op::FULLY_CONNECTED, activations);
+        let conv = |activations| example(Op::CONV_2D, activations);
+        let depthwise = |activations| example(Op::DEPTHWISE_CONV_2D, activations);
+        let scales = |scales: &[f32], axis| Quantization::symmetric(scales.to_vec(), axis);
+        let shifted = || Affine::new(1.0, 3).into();
+        let cases = [
+            (conv(Type::INT8), B::NONE),
+            (Example { bias: None, ..conv(Type::INT8) }, B::LITERT),
+            (Example { bias: None, ..depthwise(Type::INT8) }, B::BUILTIN | B::XNNPACK),
+            (Example { weights: shifted(), ..conv(Type::INT8) }, B::CPU),
+            (Example { weights: shifted(), ..dense(Type::INT8) }, B::NONE),
+            (Example { weights: scales(&[1.0, 257.0], 0), ..conv(Type::INT8) }, B::XNNPACK),
+            (Example { weights: scales(&[1.0, 1.0], 3), ..conv(Type::INT8) }, B::ALL),
+            (Example { weights: scales(&[0.5], 0), ..dense(Type::INT8) }, B::CPU),
+            (dense(Type::INT16), B::REFERENCE),
+            (Example { bias: Some(Type::INT64), ..dense(Type::INT16) }, B::NONE),
+            (dense(Type::FLOAT32), B::MICRO),
+            (Example { codes: [-128, 0], ..dense(Type::FLOAT32) }, B::CPU - B::XNNPACK),
+            (depthwise(Type::FLOAT32), B::CPU),
+            (Example { weights: scales(&[1.0, 1.0], 3), ..depthwise(Type::FLOAT32) }, B::MICRO),
+        ];
+        for (index, (example, expected)) in cases.into_iter().enumerate() {
+            assert_eq!(hurt_by(example), expected, "case {index}");
+        }
+    }
+}

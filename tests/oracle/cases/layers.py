@@ -99,8 +99,8 @@ def dense() -> Iterator[Case]:
             **form.bias_option(),
         )
         yield form.case("FULLY_CONNECTED", [x, weights, bias if outputs != 5 else None], y, table)
-    table = options("FullyConnected")
-    yield FLOAT.case("FULLY_CONNECTED", [feed([2, 3, 4]), feed([5, 12])], out(), table)
+    inputs = [feed([2, 3, 4]), feed([5, 12])]
+    yield Case("FULLY_CONNECTED", inputs, out(), options("FullyConnected"), runs=2, label="fed")
 
 
 def blockwise() -> Iterator[Case]:
@@ -139,7 +139,7 @@ def half_precision() -> Iterator[Case]:
     before = [Op("DEQUANTIZE", [const(weights.shape, "float16")], weights, version=3)]
     table = options("Conv2D", **window("VALID", [1, 1], [1, 1]))
     inputs = [feed([1, 3, 4, 5]), weights, const([3])]
-    yield Case("CONV_2D", inputs, out(), table, before=before, label="float16")
+    yield Case("CONV_2D", inputs, out(), table, before=before, runs=2, label="float16")
 
 
 def depthwise() -> Iterator[Case]:
