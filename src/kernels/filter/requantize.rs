@@ -1,7 +1,7 @@
 //! From the sums of an integer layer to its output codes.
 
+use fearless_simd::Level;
 use fearless_simd::prelude::*;
-use fearless_simd::{Bytes as _, Level};
 
 use super::periodic;
 use crate::kernels::simd::dispatch;

@@ -60,7 +60,7 @@ class Form:
     def bias_option(self) -> dict[str, str]:
         return {"quantized_bias_type": self.bias.upper()} if self.bias else {}
 
-    def case(self, op: str, inputs: Sequence[Tensor | None], output: Tensor, table: Any) -> Case:
+    def case(self, op: str, inputs: Sequence[Tensor | None], output: Tensor, table: object) -> Case:
         return Case(op, inputs, output, table, label=self.label, tolerance=TOLERANCE)
 
 
@@ -190,8 +190,8 @@ def volumes() -> Iterator[Case]:
 def products() -> Iterator[Case]:
     forms = [FLOAT, whole(INT8), whole(INT16), Form("int16", "int16"), HYBRID, whole(HYBRID)]
     stacks = [([2], []), ([2, 1], [1, 3]), ([], [2])]
-    turns = cycle(product([False, True], repeat=2))
-    for (form, (left, right)), (adj_x, adj_y) in zip(product(forms, stacks), turns):
+    turns = list(product([False, True], repeat=2))
+    for (form, (left, right)), (adj_x, adj_y) in zip(product(forms, stacks), cycle(turns)):
         rows, columns = [3, 9][:: 1 - 2 * adj_x], [9, 5][:: 1 - 2 * adj_y]
         x, weights, _, y = form.operands(left + rows, right + columns, len(right) + 1 - adj_y)
         if left and right and not form.is_hybrid:
