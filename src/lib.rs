@@ -51,6 +51,14 @@ mod search;
 
 mod pipeline;
 
+// The wheel carries the command line, which names this crate as it does from `main.rs`.
+#[cfg(feature = "python")]
+extern crate self as tflite_quantize;
+#[cfg(feature = "python")]
+mod cli;
+#[cfg(feature = "python")]
+mod python;
+
 pub use check::{
     Accuracy, ChannelScore, Channels, Check, CheckOptions, Gate, Gates, LayerScore, OutputKind,
     OutputScore, Perplexity, SampleScore, SmallChannels, check,

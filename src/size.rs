@@ -9,8 +9,26 @@ use crate::error::{Error, Result, invalid};
 
 /// A number of bytes. It parses from `2500000`, `2.5MB` or `512 KiB`, and displays as `2.50 MB`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(transparent)]
+#[serde(try_from = "Written")]
 pub struct ByteSize(pub u64);
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a number of bytes, or a size such as 2.5MB")]
+enum Written {
+    Number(f64),
+    Text(String),
+}
+
+impl TryFrom<Written> for ByteSize {
+    type Error = Error;
+
+    fn try_from(written: Written) -> Result<Self> {
+        match written {
+            Written::Number(number) => number.to_string().parse(),
+            Written::Text(text) => text.parse(),
+        }
+    }
+}
 
 impl From<usize> for ByteSize {
     fn from(bytes: usize) -> Self {
@@ -72,6 +90,15 @@ mod tests {
         for text in ["", "MB", "-1", "nan", "3 parsecs", "2,5MB"] {
             assert!(text.parse::<ByteSize>().is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn json_holds_numbers_or_text() {
+        for json in ["2500000", "2.5e6", r#""2.5MB""#] {
+            let size: ByteSize = serde_json::from_str(json).unwrap();
+            assert_eq!(serde_json::to_string(&size).unwrap(), "2500000");
+        }
+        assert!(serde_json::from_str::<ByteSize>("-1").is_err());
     }
 
     #[test]

@@ -8,7 +8,7 @@ mod inspect;
 mod quantize;
 mod run;
 
-use std::process::ExitCode;
+use std::ffi::OsString;
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, FromArgMatches, Subcommand};
@@ -25,6 +25,7 @@ pub enum Status {
     Missed,
 }
 
+const DONE: u8 = 0;
 const MISSED: u8 = 1;
 const BAD_INPUT: u8 = 2;
 /// What a shell reports for a process that Ctrl-C ended.
@@ -100,20 +101,21 @@ fn dispatch(matches: &ArgMatches, console: &Console) -> Result<Status> {
     }
 }
 
-pub fn main() -> ExitCode {
-    let matches = parser().get_matches();
+/// Runs a command line, which starts with the program's name, and returns the exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let matches = parser().get_matches_from(arguments);
     refuse_mixed_jobs(&matches);
     let console = Console::new(parsed(&matches));
     match dispatch(&matches, &console) {
-        Ok(Status::Done) => ExitCode::SUCCESS,
-        Ok(Status::Missed) => MISSED.into(),
+        Ok(Status::Done) => DONE,
+        Ok(Status::Missed) => MISSED,
         Err(error) => {
             console.error(&error);
-            ExitCode::from(match error.kind() {
+            match error.kind() {
                 ErrorKind::BudgetMissed => MISSED,
                 ErrorKind::Cancelled => INTERRUPTED,
                 _ => BAD_INPUT,
-            })
+            }
         }
     }
 }
