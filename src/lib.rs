@@ -1,4 +1,42 @@
 //! Post-training quantization and regression checks for TFLite/LiteRT models.
+//!
+//! Each command of `quantize` is one function: [`quantize`], [`check`], [`run`], [`calibrate`] and
+//! [`inspect`]. They take a [`ModelFile`], [`Data`], the command's options as a struct, and a
+//! [`Progress`], for which `&()` will do. They print nothing, and work on the current `rayon` pool.
+//!
+//! ```
+//! use tflite_quantize::{CheckOptions, Data, ModelFile, Options, Target, check, quantize};
+//!
+//! let model = ModelFile::open("models/digits/model.tflite")?;
+//! let samples = Data::new().path("models/digits/calibration.npz");
+//! let options = Options { target: Target::Micro, ..Options::default() };
+//! let small = quantize(&model, &samples, &options, &())?;
+//!
+//! let mut options = CheckOptions::default();
+//! options.gates.min_sqnr = Some(20.0);
+//! let test = Data::new().path("models/digits/test.npz");
+//! assert!(check(&model, &small.to_file(), &test, &options, &())?.passed);
+//! # Ok::<(), tflite_quantize::Error>(())
+//! ```
+//!
+//! Samples can come from memory:
+//!
+//! ```
+//! use tflite_quantize::{Data, ModelFile, RunOptions, Tensor, run};
+//!
+//! let model = ModelFile::open("models/digits/model.tflite")?;
+//! let images = Data::new().array("image", Tensor::new(&[2, 8, 8, 1], &[0.5_f32; 128])?);
+//! run(&model, &images, &RunOptions::default(), &(), |name, scores| {
+//!     assert_eq!((name, scores.values::<f32>()?.len()), ("scores", 10));
+//!     Ok(())
+//! })?;
+//! # Ok::<(), tflite_quantize::Error>(())
+//! ```
+//!
+//! # Features
+//!
+//! Both are on by default. `cli` builds the `quantize` command, and `images` reads JPEG, PNG, WebP
+//! and BMP samples.
 
 #![allow(dead_code, unused_imports)]
 

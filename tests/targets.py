@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+
 from compare import entries, run_litert, run_micro, typed_inputs
 
 SAMPLES = 200

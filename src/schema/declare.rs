@@ -2,15 +2,18 @@
 
 macro_rules! open_enum {
     ($name:ident: $base:ty { $($member:ident = $value:expr),* }) => {
+        /// An enum of the file format. It can also hold values that a newer schema added.
         #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub struct $name(pub $base);
 
         #[allow(non_upper_case_globals, dead_code)]
         impl $name {
-            $(pub const $member: Self = Self($value);)*
+            $(#[doc = concat!("`", stringify!($member), "` in the schema.")]
+            pub const $member: Self = Self($value);)*
             /// Every member that the schema names.
             pub const NAMED: &[(&str, Self)] = &[$((stringify!($member), Self::$member)),*];
 
+            /// The name in the schema, if it has one.
             pub fn name(self) -> Option<&'static str> {
                 Self::NAMED.get(usize::try_from(self.0).ok()?).map(|named| named.0)
             }

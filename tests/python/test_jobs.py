@@ -22,7 +22,7 @@ def small(model, images):
     [
         ({"weights": "int4", "threads": 1}, "--weights int4"),
         ({"target": "micro", "fast": True, "io": None}, "--target micro --fast"),
-        ({"keep_float": "dense", "samples": np.int64(50)}, "--keep-float dense --samples 50"),
+        ({"keep_float": "hidden", "samples": np.int64(50)}, "--keep-float hidden --samples 50"),
         ({"max_size": "1MB"}, "--max-size 1MB"),
         ({"max_size": 1e6, "min_sqnr": np.float32(20)}, "--max-size 1MB --min-sqnr 20"),
     ],
