@@ -50,7 +50,7 @@ def main() -> None:
         "model": models(),
         "bundle": [bundle(next(models()))],
         "recipe": recipes(),
-        "ranges": [b'{"model_qsvs": {"x": {"min": [[-Infinity]], "max": [1.5]}}}'],
+        "statistics": [b'{"model_qsvs": {"x": {"min": [[-Infinity]], "max": [1.5]}}}'],
     }
     for target, files in corpora.items():
         folder = HERE / "corpus" / target

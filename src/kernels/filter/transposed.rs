@@ -8,10 +8,13 @@ use ndarray::{ArrayView2, ArrayViewMut2, indices, s};
 
 use super::conv::Conv;
 use super::{Ends, Geometry, Sink};
-use crate::error::{Result, invalid};
+use crate::error::{Result, ensure, invalid};
 use crate::kernels::gemm::Arithmetic;
 use crate::kernels::window::Slide;
 use crate::tensor::{Element, Pool, element_count};
+
+/// How many times its size a filter may grow, as zeros fill the phases that no tap reaches.
+const MOST_SPREAD: usize = 1024;
 
 pub struct Transposed<A: Arithmetic>(Conv<A>);
 
@@ -42,6 +45,10 @@ impl<A: Arithmetic> Transposed<A> {
         let (Geometry { slides, inputs, outputs, .. }, cells) = (*geometry, cells(geometry));
         let (window, strides) = (cells.slides.map(|s| s.taps), slides.map(|s| s.stride));
         let shape = [cells.outputs, window[0], window[1], window[2], inputs];
+        ensure!(
+            element_count(&shape) <= weights.len().max(1 << 10).saturating_mul(MOST_SPREAD),
+            "its strides {strides:?} or its dilations are far too long for its filter"
+        );
         let mut spread = Pool::default().zeros(A::Weight::TYPE, &shape)?;
         let shape = (cells.outputs, cells.taps() * inputs);
         let mut spread =
