@@ -54,3 +54,12 @@ fn only_open_shapes_may_outgrow_what_the_file_declares() {
     assert_eq!(broadcast(3_000_000, vec![3, -1]), Ok(()));
     assert!(broadcast(i32::MAX, vec![3, -1]).unwrap_err().contains("past the limit"));
 }
+
+#[test]
+fn an_empty_tensor_cannot_feed_itself() {
+    let empty = Value::new("y", TensorType::FLOAT32, &[0]);
+    let mut cyclic = graph(Node::new(Op::NEG, &[], &[]), [real()], empty);
+    let (node, output) = (cyclic.order[0], cyclic.outputs[0]);
+    cyclic[node].inputs = vec![Some(output)];
+    assert!(outcome(vec![cyclic]).unwrap_err().contains("already has a value"));
+}

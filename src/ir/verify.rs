@@ -46,9 +46,11 @@ impl Graph {
         let mut defined: Vec<bool> =
             self.values().map(|(_, value)| needs_no_producer(value)).collect();
         self.inputs.iter().for_each(|input| defined[input.index()] = true);
+        let mut is_read = vec![false; defined.len()];
         for (_, node) in self.nodes() {
             let mut check = || {
                 for input in node.operands() {
+                    is_read[input.index()] = true;
                     ensure!(
                         defined[input.index()],
                         "it reads `{}` before anything writes it",
@@ -57,8 +59,9 @@ impl Graph {
                 }
                 for &output in &node.outputs {
                     let value = &self[output];
-                    let rewritable =
-                        value.is_variable || (value.len() == 0 && !value.is_constant());
+                    let is_blank = value.is_variable || (value.len() == 0 && !value.is_constant());
+                    // Writing what was already read could close a cycle.
+                    let rewritable = is_blank && !is_read[output.index()];
                     let fresh = !std::mem::replace(&mut defined[output.index()], true);
                     ensure!(
                         fresh || rewritable,
