@@ -62,7 +62,7 @@ pub struct Options {
     /// Use statistics alone: no layer-by-layer refit and no search
     #[cfg_attr(feature = "cli", arg(long, help_heading = "Method"))]
     pub fast: bool,
-    /// How activation ranges are found: minmax, percentile[:P], mse or entropy [default: chosen]
+    /// How activation ranges are found: minmax, percentile:P, mse or entropy [default: chosen]
     #[cfg_attr(feature = "cli", arg(long, value_name = "METHOD", help_heading = "Method"))]
     pub ranges: Option<RangeMethod>,
     /// Set one tensor's range; may be repeated

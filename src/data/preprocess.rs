@@ -15,7 +15,7 @@ pub struct ImageOptions {
     /// 0..255 scale, each one number or three [default: from the model's metadata]
     #[cfg_attr(feature = "cli", arg(long, value_name = "RANGE", allow_hyphen_values = true))]
     pub normalize: Option<Normalization>,
-    /// How images get the input's size: stretch, crop[:FRACTION] or letterbox
+    /// How images get the input's size: stretch, crop, crop:FRACTION or letterbox
     #[cfg_attr(feature = "cli", arg(long, value_name = "HOW", default_value = "stretch"))]
     pub resize: Resize,
     /// Give the model blue, green, red in place of red, green, blue
