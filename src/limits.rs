@@ -30,6 +30,7 @@ pub const PIPED_BYTES: u64 = 4 << 30;
 /// Bytes of one array in an `.npz` file, once unzipped.
 pub const UNZIPPED_BYTES: u64 = 32 << 30;
 /// Pixels of one image.
+#[cfg(feature = "images")]
 pub const IMAGE_PIXELS: u64 = 250_000_000;
 /// Files in one folder of samples, with its subfolders.
 pub const FOLDER_FILES: usize = 5_000_000;
