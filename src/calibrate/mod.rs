@@ -22,7 +22,7 @@ use crate::kernels::lanes;
 use crate::numeric::Range;
 use crate::ops::{Wiring, activation_bounds};
 use crate::progress::Progress;
-use crate::schema::ActivationFunctionType as Activation;
+use crate::schema::{ActivationFunctionType as Activation, BuiltinOperator};
 use crate::target::Rounding;
 use crate::tensor::Tensor;
 use scan::Scan;
@@ -54,6 +54,8 @@ pub struct Calibrator {
     program: Program,
     request: Request,
     taps: HashMap<ValueKey, Tap>,
+    /// The inputs of softmaxes.
+    scores: HashSet<ValueKey>,
     pub statistics: Statistics,
     pub traces: Traces,
 }
@@ -81,7 +83,19 @@ impl Calibrator {
             }
         }
         let program = Program::new(&unfused, Rounding::Reference);
-        Self { program, request, taps, statistics: Statistics::new(), traces: Traces::new() }
+        let scores = model.graphs().flat_map(|(id, graph)| {
+            let softmaxes = graph.nodes().filter(|(_, node)| node.code == BuiltinOperator::SOFTMAX);
+            softmaxes.filter_map(move |(_, node)| Some((id, node.input(0)?)))
+        });
+        let scores = scores.collect();
+        Self {
+            program,
+            request,
+            taps,
+            scores,
+            statistics: Statistics::new(),
+            traces: Traces::new(),
+        }
     }
 
     /// Runs the samples at `indices`. Layers are traced on those in `traced`, which is sorted.
@@ -92,7 +106,7 @@ impl Calibrator {
         traced: &[usize],
         progress: &dyn Progress,
     ) -> Result<()> {
-        let Self { program, request, taps, statistics, traces } = self;
+        let Self { program, request, taps, scores, statistics, traces } = self;
         let graph = feed.entry.graph;
         program.for_each_sample(
             graph,
@@ -100,7 +114,8 @@ impl Calibrator {
             |worker, at| {
                 let (index, inputs) = (indices[at], feed.sample(indices[at])?);
                 let traced = traced.binary_search(&index).is_ok().then_some(index);
-                let mut recorder = Recorder { request, taps, traced, record: Record::default() };
+                let mut recorder =
+                    Recorder { request, taps, scores, traced, record: Record::default() };
                 let outputs = program
                     .run(worker, graph, inputs, &mut recorder)
                     .at(|| feed.describe(index))?;
@@ -136,6 +151,7 @@ struct Record {
 struct Recorder<'a> {
     request: &'a Request,
     taps: &'a HashMap<ValueKey, Tap>,
+    scores: &'a HashSet<ValueKey>,
     /// The sample's index, if it is traced.
     traced: Option<usize>,
     record: Record,
@@ -160,6 +176,9 @@ impl Observer for Recorder<'_> {
         {
             let scan = self.record.scans.entry(key).or_default();
             scan.add(tensor.shape(), values);
+            if self.scores.contains(&key) {
+                scan.add_scores(tensor.shape(), values);
+            }
             if self.request.histograms {
                 self.record.histograms.entry(key).or_default().add(values, scan.channels);
             }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bins::Bins;
 use super::histogram::Histogram;
-use super::scan::Scan;
+use super::scan::{Contest, Scan};
 use crate::numeric::Range;
 
 /// The extremes of blocks of rows, over four octaves.
@@ -18,6 +18,7 @@ pub struct Profile {
     pub blocks: f64,
     /// Whether infinities, or fill values as large, were left out.
     pub unbounded: bool,
+    pub contest: Option<Contest>,
     channels: Vec<Channel>,
     /// For each channel, its upper and its lower tail.
     tails: std::sync::Arc<Vec<[Tail; 2]>>,
@@ -101,6 +102,7 @@ impl Profile {
         self.rows += (scan.rows * scan.channels / len) as f64;
         self.blocks += (scan.maxima.len() / len) as f64;
         self.unbounded |= scan.unbounded;
+        Contest::merge(&mut self.contest, scan.contest);
         for (at, channel) in (0..scan.channels).zip((0..len).cycle()) {
             self.channels[channel] = self.channels[channel].merged(Channel {
                 min: totals.min[at],
@@ -127,6 +129,7 @@ impl Profile {
         self.rows += other.rows * copies;
         self.blocks += other.blocks * copies;
         self.unbounded |= other.unbounded;
+        Contest::merge(&mut self.contest, other.contest);
         let tails = std::sync::Arc::make_mut(&mut self.tails);
         for (at, channel) in (0..other.channels.len()).zip((0..len).cycle()) {
             self.channels[channel] = self.channels[channel].merged(other.channels[at]);
@@ -199,7 +202,7 @@ impl Profile {
             *self = Self::of_range(Range { min: min * most, max: max * most });
             return;
         }
-        self.histogram = None;
+        (self.histogram, self.contest) = (None, None);
         for (channel, &factor) in self.channels.iter_mut().zip(factors) {
             channel.min *= factor;
             channel.max *= factor;

@@ -4,6 +4,8 @@
 //! every block of rows. Those describe the tails, where ranges are decided, at a small part of the
 //! cost of a histogram, and unlike a subsample they miss no outlier.
 
+use serde::{Deserialize, Serialize};
+
 use crate::kernels::lanes::{larger, smaller};
 use crate::kernels::simd::vectorized;
 
@@ -30,6 +32,25 @@ pub struct Scan {
     pub maxima: Vec<f32>,
     /// Whether some elements were infinite, or as good as, and were read as zero.
     pub unbounded: bool,
+    pub contest: Option<Contest>,
+}
+
+/// Where the rows of a softmax's input are decided. Far outside, scores can be clipped.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Contest {
+    /// The least of the rows' best scores.
+    pub weakest_winner: f32,
+    /// The greatest of their second-best scores.
+    pub strongest_loser: f32,
+}
+
+impl Contest {
+    pub fn merge(into: &mut Option<Self>, other: Option<Self>) {
+        *into = [*into, other].into_iter().flatten().reduce(|a, b| Self {
+            weakest_winner: a.weakest_winner.min(b.weakest_winner),
+            strongest_loser: a.strongest_loser.max(b.strongest_loser),
+        });
+    }
 }
 
 /// A figure of each kind for each column.
@@ -43,6 +64,15 @@ pub struct Columns {
 }
 
 impl Scan {
+    pub fn add_scores(&mut self, shape: &[usize], scores: &[f32]) {
+        for row in scores.chunks(shape.last().map_or(1, |&width| width.max(1))) {
+            let podium = |(best, second), &x| (larger(best, x), larger(second, smaller(best, x)));
+            let (best, second) = row.iter().fold((-UNBOUNDED, -UNBOUNDED), podium);
+            let [weakest_winner, strongest_loser] = [best, second].map(|x| x.min(UNBOUNDED));
+            Contest::merge(&mut self.contest, Some(Contest { weakest_winner, strongest_loser }));
+        }
+    }
+
     pub fn add(&mut self, shape: &[usize], values: &[f32]) {
         let channels = shape.last().copied().filter(|&len| len <= MOST_CHANNELS).unwrap_or(1);
         if values.is_empty() {

@@ -31,14 +31,18 @@ const WEIGHT_EXPONENTS: [f32; 3] = [0.0, 0.25, 0.5];
 const LEAST_SHARE: f32 = 1.0 / 32.0;
 /// Weight errors repeat at every position, so they count for more than their variance.
 const WEIGHT_ERROR_FACTOR: f32 = 4.0;
+/// How far past its largest value a channel is taken to go.
+const RELU6_HEADROOM: f32 = 1.5;
 
-/// Returns whether anything changed.
+/// Returns whether anything changed. With `through_relu6`, the model's function stays only for inputs
+/// like those that it was calibrated on.
 pub fn equalize(
     model: &mut Model,
     statistics: &mut Statistics,
     importance: &Importance,
     forms: &Forms,
     policy: &Policy,
+    through_relu6: bool,
     store: &Store,
 ) -> Result<bool> {
     let mut uses = HashMap::<_, usize>::new();
@@ -56,7 +60,8 @@ pub fn equalize(
             .then_some((at, wiring))
         };
         let layers = graph.nodes().filter_map(is_free).collect();
-        let equalizer = Equalizer { id, graph, statistics, importance, forms, policy, layers };
+        let equalizer =
+            Equalizer { id, graph, statistics, importance, forms, policy, through_relu6, layers };
         let groups = equalizer.groups();
         let chosen: Vec<_> = groups.par_iter().map(|group| equalizer.factors(group)).collect();
         let (layers, mut factors) = (equalizer.layers, HashMap::new());
@@ -129,6 +134,7 @@ struct Equalizer<'a> {
     importance: &'a Importance,
     forms: &'a Forms,
     policy: &'a Policy,
+    through_relu6: bool,
     /// The layers whose weights may change.
     layers: Layers,
 }
@@ -157,6 +163,8 @@ impl Equalizer<'_> {
             let joined = if passes { commuting_inputs(graph, node) } else { Vec::new() };
             if let Some(wiring) = self.layers.get(&at) {
                 partition.join(wiring.output, wiring.output);
+                let passes =
+                    passes || (self.through_relu6 && node.activation() == Activation::RELU6);
                 fixed.extend(
                     (!passes || channels(graph, wiring.output) != wiring.rows)
                         .then_some(wiring.output),
@@ -221,12 +229,14 @@ impl Equalizer<'_> {
         for layer in weights.iter().filter(|layer| layer.reads && layer.wiring.groups == 1) {
             raise_to_shares(&mut loads, &layer.column_loads());
         }
+        let reach = self.reach_of_relu6(group, width);
         let mut best = None;
         for alpha in ACTIVATION_EXPONENTS {
             for beta in WEIGHT_EXPONENTS {
                 let factors = Vec::from_iter(
                     spans.iter().zip(&loads).map(|(a, w)| a.powf(alpha) / w.powf(beta)),
                 );
+                let factors = keeping_relu6(factors, &reach);
                 let activations: f32 =
                     group.values.iter().map(|&value| self.rounding_error(value, &factors)).sum();
                 let error =
@@ -237,6 +247,20 @@ impl Equalizer<'_> {
             }
         }
         Ok(best.and_then(|(_, factors)| factors))
+    }
+
+    /// For each channel, the share of the way to 6 that it may go in a RELU6 of the group.
+    fn reach_of_relu6(&self, group: &Group, width: usize) -> Vec<f32> {
+        let mut reach = vec![0.0; width];
+        for at in
+            group.writers.iter().filter(|&&at| self.graph[at].activation() == Activation::RELU6)
+        {
+            let channels = self.profile(self.layers[at].output).channels();
+            reach.iter_mut().zip(channels).for_each(|(reach, c)| {
+                *reach = larger(*reach, (RELU6_HEADROOM * c.max / 6.0).clamp(LEAST_SHARE, 1.0))
+            });
+        }
+        reach
     }
 
     fn rounding_error(&self, value: ValueId, factors: &[f32]) -> f32 {
@@ -345,6 +369,22 @@ impl Weights {
         };
         WEIGHT_ERROR_FACTOR * wiring.taps as f32 * (0..wiring.rows).map(error).sum::<f32>()
     }
+}
+
+/// RELU6 does not commute with scaling, so channels that may reach 6 stay as they are, and no other
+/// is enlarged to reach it.
+fn keeping_relu6(factors: Vec<f32>, reach: &[f32]) -> Vec<f32> {
+    if reach.iter().all(|&share| share == 0.0) {
+        return factors;
+    }
+    let mut clipped =
+        Vec::from_iter(factors.iter().zip(reach).filter(|pair| *pair.1 == 1.0).map(|pair| *pair.0));
+    clipped.sort_by(f32::total_cmp);
+    let unit = clipped
+        .get(clipped.len() / 2)
+        .copied()
+        .unwrap_or_else(|| factors.iter().copied().fold(0.0, larger));
+    factors.iter().zip(reach).map(|(factor, &share)| (factor / unit).clamp(share, 1.0)).collect()
 }
 
 /// Each channel's 8-norm: near its peak, but steadier from sample to sample.

@@ -17,7 +17,9 @@ use crate::progress::Progress;
 use crate::recipe::Recipe;
 use crate::refit::{Scope, Targets};
 use crate::schema::{BuiltinOperator as Op, TensorType};
-use crate::search::{Candidate, Gauge, Goal, Search, Subject, Workshop, rebalanced, shortfall};
+use crate::search::{
+    BENEFIT_OF_DOUBT, Candidate, Gauge, Goal, Search, Subject, Workshop, rebalanced, shortfall,
+};
 use crate::size::ByteSize;
 use crate::source::ModelFile;
 use crate::tensor::Store;
@@ -88,6 +90,7 @@ impl Job<'_> {
         let gauge = match gauge.transpose() {
             // Noise may be no valid input for a model.
             Err(error) if basis == Basis::Synthetic && error.kind() != ErrorKind::Cancelled => None,
+            gauge if basis == Basis::Synthetic => gauge?.map(Gauge::on_noise),
             gauge => gauge?,
         };
         let workshop = Workshop {
@@ -97,9 +100,8 @@ impl Job<'_> {
             progress: self.progress,
         };
         let (subject, base) = self.balance(&workshop, plain)?;
-        let floor = Goal::Floor { centred: basis != Basis::Synthetic };
-        let candidate = self.search(&Search { workshop, subject: &subject }, base, floor)?;
-        let floor = Some(floor)
+        let candidate = self.search(&Search { workshop, subject: &subject }, base)?;
+        let floor = Some(Goal::Floor)
             .filter(|_| policy.weights >= WeightType::Int8 && !options.has_error_budget());
         summary.describe(&subject, &candidate, basis, floor, options)?;
         Ok(Outcome { subject, candidate, io: policy.io, measured, summary })
@@ -233,10 +235,10 @@ impl Job<'_> {
             return Ok(other);
         }
         let plain = build(plain)?;
-        Ok(if plain.1.loss() < other.1.loss() { plain } else { other })
+        Ok(if plain.1.loss() * BENEFIT_OF_DOUBT < other.1.loss() { plain } else { other })
     }
 
-    fn search(&self, search: &Search, base: Candidate, floor: Goal) -> Result<Candidate> {
+    fn search(&self, search: &Search, base: Candidate) -> Result<Candidate> {
         let (Options { min_sqnr, max_drop, max_size, fast, block_size, .. }, policy) =
             (self.options, search.workshop.policy);
         let budget = Goal::Budget { min_sqnr: *min_sqnr, max_drop: *max_drop };
@@ -259,7 +261,7 @@ impl Job<'_> {
                 && policy.weights == WeightType::Int8
                 && policy.may_promote_to_float() =>
             {
-                search.reach_floor(base, floor)?
+                search.reach_floor(base)?
             }
             None => search.polish_if(base, |_| true)?,
         };

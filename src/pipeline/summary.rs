@@ -70,7 +70,7 @@ pub struct OutputError {
     pub name: String,
     /// The ratio of its signal to its error.
     pub sqnr_db: f64,
-    /// What that ratio is at least, with 95% confidence.
+    /// What that ratio is at least, with 90% confidence.
     pub lower_bound_db: f64,
     /// The ratio with the mean over the samples removed from the signal.
     pub centered_sqnr_db: Option<f64>,

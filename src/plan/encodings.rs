@@ -13,8 +13,8 @@ use crate::error::{Result, invalid};
 use crate::interpreter::is_control_flow;
 use crate::ir::{Graph, GraphId, Links, Model, Node, NodeId, NodeKey, ValueId, ValueKey};
 use crate::numeric::{Affine, Codes, Range};
-use crate::ops::{self, Compute, Form, Scales, Wiring};
-use crate::schema::{BuiltinOperator as Op, TensorType};
+use crate::ops::{self, Compute, Form, Scales, Wiring, activation_bounds};
+use crate::schema::{ActivationFunctionType, BuiltinOperator as Op, SoftmaxOptions, TensorType};
 
 /// int16 has steps to spare for values that calibration did not see.
 const INT16_HEADROOM: f32 = 1.25;
@@ -22,6 +22,9 @@ const INT16_HEADROOM: f32 = 1.25;
 const MOST_MULTIPLIER: f32 = 16.0;
 /// An input often lies on a grid that its extremes hit exactly, so it is clipped only for much gain.
 const INPUT_SHRINKAGE: f32 = 0.8;
+/// Clipping scores moves at most `exp(-this)` of a row's probability, and only in the worst row.
+const SOFTMAX_MARGIN: f32 = 4.5;
+const LEAST_CONTESTS: f64 = 64.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Encoding {
@@ -155,7 +158,7 @@ impl Encoder<'_> {
             let (inputs, dtype) = (real_inputs(self.graph, node), form.compute.dtype());
             for &(position, input) in &inputs {
                 let wanted = match node.outputs[..] {
-                    _ if self.links.sole_reader(input) != Some(at) => None,
+                    _ if self.links.sole_reader(input) != Some(at) || self.is_state(input) => None,
                     _ if is_control_flow(node) => {
                         self.encodings.read.get(&((self.id, at), position)).copied()
                     }
@@ -204,30 +207,34 @@ impl Encoder<'_> {
                 .unwrap_or_else(|| Encoding::covering(constant_range(self.graph, value), dtype));
         };
         self.decided(value, dtype).unwrap_or_else(|| {
-            let extremes = profile.range();
-            if dtype == TensorType::INT16 {
-                let factor = self.policy.headroom.get(&key).copied().unwrap_or(INT16_HEADROOM);
-                return Encoding::covering(
-                    Range { min: extremes.min * factor, max: extremes.max * factor },
-                    dtype,
-                );
-            }
-            let domain = self.domain(value);
-            let mut range =
-                ranges::best(profile, self.importance.of(key), domain, self.policy.method);
-            if self.policy.method.is_none() {
-                let is_input = self.links.producer(value).is_none();
-                if is_input && range.width() > INPUT_SHRINKAGE * extremes.width() {
-                    range = extremes.within(domain);
-                } else if self.is_ranked(value) {
-                    range.max = extremes.max;
-                }
-            }
+            let (extremes, domain) = (profile.range(), self.domain(value));
+            let widened =
+                |factor: f32| Range { min: extremes.min * factor, max: extremes.max * factor };
+            let best = |steps| {
+                ranges::best(profile, self.importance.of(key), steps, domain, self.policy.method)
+            };
+            let range = match (dtype, self.policy.headroom.get(&key)) {
+                (TensorType::INT16, Some(&factor)) => widened(factor),
+                (TensorType::INT16, None) => best(32767.0).union(widened(INT16_HEADROOM)),
+                _ => match best(255.0) {
+                    range if self.policy.method.is_some() => range,
+                    range
+                        if self.links.producer(value).is_none()
+                            && range.width() > INPUT_SHRINKAGE * extremes.width() =>
+                    {
+                        range.union(extremes.within(domain))
+                    }
+                    range if self.is_ranked(value) => {
+                        Range { max: range.max.max(extremes.within(domain).max), ..range }
+                    }
+                    range => range,
+                },
+            };
             Encoding::covering(range, dtype)
         })
     }
 
-    /// The values beyond which all readers give the same result.
+    /// The values that the producer can write, and beyond which all readers give the same result.
     fn domain(&self, value: ValueId) -> Range {
         let of = |reader: &NodeId| match self.graph[*reader].code {
             Op::RELU | Op::RELU6 => Range { min: 0.0, ..Range::ALL },
@@ -235,10 +242,38 @@ impl Encoder<'_> {
             Op::GELU => Range { min: -4.0, ..Range::ALL },
             Op::LOGISTIC => Range { min: -9.0, max: 9.0 },
             Op::TANH => Range { min: -4.5, max: 4.5 },
+            Op::SOFTMAX => self.deciding_scores(value, &self.graph[*reader]).unwrap_or(Range::ALL),
             _ => Range::ALL,
         };
         let domain = self.links.readers(value).iter().map(of).reduce(Range::union);
-        domain.filter(|_| !self.links.is_output(value)).unwrap_or(Range::ALL)
+        let activation = self.links.producer(value).map(|at| match self.graph[at].code {
+            Op::RELU6 => ActivationFunctionType::RELU6,
+            _ => self.graph[at].activation(),
+        });
+        let written = activation.and_then(|activation| activation_bounds(activation).ok());
+        let read = domain.filter(|_| !self.links.is_output(value) && !self.is_state(value));
+        read.unwrap_or(Range::ALL).within(written.unwrap_or(Range::ALL))
+    }
+
+    /// The scores that have weight in a softmax, if enough rows were seen to tell.
+    fn deciding_scores(&self, value: ValueId, softmax: &Node) -> Option<Range> {
+        let profile = self
+            .statistics
+            .get(&(self.id, value))
+            .filter(|profile| profile.rows >= LEAST_CONTESTS)?;
+        let (contest, beta) = (profile.contest?, softmax.options::<SoftmaxOptions>().beta);
+        let margin = (SOFTMAX_MARGIN + (*self.graph[value].shape.last()? as f32).ln()) / beta;
+        let scores = Range {
+            min: contest.weakest_winner - margin,
+            max: contest.strongest_loser.max(contest.weakest_winner) + margin,
+        };
+        (beta > 0.0 && self.policy.method.is_none()).then(|| scores.union(Range::ZERO))
+    }
+
+    /// Whether the value is also the state of the recurrent operator that writes it.
+    fn is_state(&self, value: ValueId) -> bool {
+        let producer = self.links.producer(value).and_then(|at| ops::descriptor(&self.graph[at]));
+        producer.is_some_and(|descriptor| descriptor.lower_state.is_some())
     }
 
     /// Whether the largest elements may be picked from the value, so that clipping would tie them.

@@ -4,17 +4,20 @@ use crate::calibrate::{Histogram, Profile};
 use crate::numeric::Range;
 use crate::options::RangeMethod;
 
-/// The least share of an extreme that a range keeps, in hundredths.
-const LEAST_PERCENT: usize = 10;
-/// Clipping errors repeat and add up where rounding errors cancel, so they count for more.
-const CLIP_WEIGHT: f64 = 2.0;
-const STEPS: f64 = 255.0;
+/// The ends that are tried, in hundredths of the extreme.
+const PERCENTS: std::ops::RangeInclusive<usize> = 10..=200;
+/// What a clipped value's error counts for, against that of rounding, and that of one not yet seen.
+const CLIP_WEIGHT: f64 = 0.7;
+const UNSEEN_WEIGHT: f64 = 2.5;
+/// The largest values from which the decay of a tail is estimated.
+const TAIL_POINTS: f64 = 12.0;
 
-/// The int8 range of a value, inside `domain`, beyond which its readers see no difference.
-/// `importance` weighs each channel.
+/// The range of a value for `steps` steps, inside `domain`, beyond which its readers see no
+/// difference. `importance` weighs each channel.
 pub fn best(
     profile: &Profile,
     importance: &[f32],
+    steps: f64,
     domain: Range,
     method: Option<RangeMethod>,
 ) -> Range {
@@ -24,49 +27,81 @@ pub fn best(
         (Some(RangeMethod::MinMax), _) => extremes,
         (Some(RangeMethod::Percentile(share)), Some(counts)) => percentile(counts, extremes, share),
         (Some(RangeMethod::Entropy), Some(counts)) => least_divergence(counts, extremes),
-        _ => least_error(profile, importance, extremes),
+        _ => least_error(profile, importance, steps, extremes, domain),
     }
 }
 
-fn least_error(profile: &Profile, importance: &[f32], extremes: Range) -> Range {
-    let channels = profile.channels().len();
-    let weight = |channel: usize| f64::from(importance.get(channel).copied().unwrap_or(1.0));
-    let moments = profile.moments(channels);
+fn least_error(
+    profile: &Profile,
+    importance: &[f32],
+    steps: f64,
+    extremes: Range,
+    domain: Range,
+) -> Range {
+    let moments = profile.moments(profile.channels().len());
+    let weights = Vec::from_iter(
+        (0..moments.len()).map(|c| importance.get(c).map_or(1.0, |&g| f64::from(g))),
+    );
     let rounded: f64 =
-        (0..channels).map(|c| weight(c) * f64::from(moments[c].nonzero) * profile.rows).sum();
-    // Where a block's extreme is clipped, some of its neighbours are too.
-    let clip_weight = CLIP_WEIGHT * (profile.rows / profile.blocks).cbrt();
-    let [upper, lower] =
-        [(true, extremes.max), (false, -extremes.min)].map(|(is_upper, extreme)| {
-            if extreme <= 0.0 {
-                return vec![(0.0, 0.0)];
-            }
-            let mut mass = [0.0; 101];
-            for channel in 0..channels {
-                for (magnitude, count) in profile.tail(channel, is_upper) {
-                    let percent = (100.0 * magnitude / extreme).round().min(100.0) as usize;
-                    mass[percent] += weight(channel) * f64::from(count);
-                }
-            }
-            let unit = f64::from(extreme) / 100.0;
-            let cost = |end: usize| {
-                (end..=100).map(|at| mass[at] * ((at - end) as f64 * unit).powi(2)).sum::<f64>()
-            };
-            (LEAST_PERCENT..=100)
-                .rev()
-                .map(|end| (end as f64 * unit, clip_weight * cost(end)))
-                .collect()
-        });
+        weights.iter().zip(moments).map(|(g, m)| g * f64::from(m.nonzero) * profile.rows).sum();
+    let upper = clipping_costs(profile, &weights, true, extremes.max, domain.max);
+    let lower = clipping_costs(profile, &weights, false, -extremes.min, -domain.min);
     let mut best = (f64::INFINITY, extremes);
     for &(max, upper_cost) in &upper {
         for &(min, lower_cost) in &lower {
-            let cost = upper_cost + lower_cost + rounded * ((max + min) / STEPS).powi(2) / 12.0;
+            let cost = upper_cost + lower_cost + rounded * ((max + min) / steps).powi(2) / 12.0;
             if cost < best.0 {
                 best = (cost, Range { min: -min as f32, max: max as f32 });
             }
         }
     }
-    best.1
+    if rounded > 0.0 { best.1 } else { extremes }
+}
+
+/// Each magnitude up to `limit` at which one side of a range could end, with the error of clipping.
+///
+/// As many new samples again would pass the extreme about once. That excess is taken to fall off
+/// exponentially, as the largest values seen do, and so few samples widen a range.
+fn clipping_costs(
+    profile: &Profile,
+    weights: &[f64],
+    is_upper: bool,
+    extreme: f32,
+    limit: f32,
+) -> Vec<(f64, f64)> {
+    if extreme <= 0.0 {
+        return vec![(0.0, 0.0)];
+    }
+    let (mut mass, mut counts) = ([0.0; 101], [0.0; 101]);
+    for (channel, weight) in weights.iter().enumerate() {
+        for (magnitude, count) in profile.tail(channel, is_upper) {
+            let percent = (100.0 * magnitude / extreme).round().min(100.0) as usize;
+            mass[percent] += weight * f64::from(count);
+            counts[percent] += f64::from(count);
+        }
+    }
+    let above = |figures: &[f64], start: usize| figures[start..].iter().sum::<f64>();
+    let start = (1..=100).rev().find(|&start| above(&counts, start) >= TAIL_POINTS).unwrap_or(1);
+    let points = above(&counts, start).max(1.0);
+    let decay = (start..=100).map(|at| counts[at] * (at - start) as f64).sum::<f64>() / points;
+    let unseen = if extreme < limit { above(&mass, start) / points } else { 0.0 };
+    let unit = f64::from(extreme) / 100.0;
+    let cost = |end: usize| {
+        let seen: f64 = (end..=100).map(|at| mass[at] * ((at - end) as f64).powi(2)).sum();
+        let excess = match 100.0 - end as f64 {
+            inside @ 0.0.. => (inside + decay).powi(2) + decay * decay,
+            outside => 2.0 * decay * decay * (outside / decay).exp(),
+        };
+        // Where a block's extreme is clipped, some of its neighbours are too.
+        CLIP_WEIGHT
+            * (profile.rows / profile.blocks).cbrt()
+            * (seen + UNSEEN_WEIGHT * unseen * excess)
+            * unit
+            * unit
+    };
+    let ends = PERCENTS
+        .take_while(|&end| end <= 100 || (decay > 0.0 && end as f64 * unit <= f64::from(limit)));
+    ends.map(|end| (end as f64 * unit, cost(end))).collect()
 }
 
 const BINS: usize = 2048;

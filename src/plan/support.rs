@@ -69,7 +69,8 @@ pub fn settle(site: &Site, target: Target, wanted: Form) -> Result<Form, Reason>
             Some(layer_weights(site, &wiring, needed, compute, dtype, granularity)?)
         }
         (None, Compute::Float, Some(_)) => Some((WeightType::Fp16, Granularity::Tensor)),
-        (None, ..) if descriptor.lower_state.is_some() => {
+        (None, compute, _) if descriptor.lower_state.is_some() => {
+            check_refusals(site, descriptor, compute, needed)?;
             Some((WeightType::Int8, Granularity::Tensor))
         }
         (None, Compute::Int8 | Compute::Int16, _) => None,
@@ -89,10 +90,7 @@ fn check_integer(
     if !runs.contains(needed) {
         return Err(Reason::NoKernel);
     }
-    let refusals = (descriptor.refusals)(site, compute);
-    if let Some(breach) = refusals.into_iter().find(|breach| breach.hurts.intersects(needed)) {
-        return Err(Reason::Refused(breach.reason));
-    }
+    check_refusals(site, descriptor, compute, needed)?;
     let has_bias = descriptor.layer.is_some_and(|layer| layer.bias.is_some());
     if has_bias && !wiring.is_some_and(|wiring| wiring.is_affine(site.graph)) {
         return Err(Reason::Refused("its weights or bias are not float constants".to_owned()));
@@ -102,6 +100,18 @@ fn check_integer(
         return Err(Reason::Refused("its weights are already packed".to_owned()));
     }
     Ok(())
+}
+
+fn check_refusals(
+    site: &Site,
+    descriptor: &Descriptor,
+    compute: Compute,
+    needed: Backends,
+) -> Result<(), Reason> {
+    let mut refusals = (descriptor.refusals)(site, compute).into_iter();
+    refusals
+        .find(|breach| breach.hurts.intersects(needed))
+        .map_or(Ok(()), |breach| Err(Reason::Refused(breach.reason)))
 }
 
 fn layer_weights(

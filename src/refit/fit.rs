@@ -12,13 +12,17 @@ use crate::weights::{Curvature, Grid, PlannedLayer, Rounded};
 /// What GPTQ tries of the scales that suit nearest rounding, as it spreads weights outwards.
 const SCALE_FACTORS: [f32; 3] = [1.1, 0.9, 1.2];
 
+/// The share of the way to the least-squares fit that weights move. The full fit gives up signal to
+/// suppress noise that later layers would have averaged away.
+const REFIT_STEP: f32 = 0.5;
+
 /// The factored moments of each group of a layer.
 pub struct Equations(Vec<(Curvature, GroupMoments)>);
 
 impl Equations {
     /// None if the sums are not finite.
     pub fn new(layer: &PlannedLayer, sums: Sums, centred: bool) -> Option<Self> {
-        let scarcity = layer.wiring.columns() as f32 / sums.count as f32;
+        let scarcity = 0.5 * layer.wiring.columns() as f32 / sums.count as f32;
         let is_sub_byte = layer.grid.dtype < WeightType::Int8;
         // Rare tokens meet directions that calibration did not, and large errors must not hide there.
         let general = if is_sub_byte && layer.compute == Compute::Dynamic { 0.05 } else { 0.01 };
@@ -48,7 +52,11 @@ impl Equations {
             if moments.cross.is_empty() {
                 bias += &weights.slice_axis(Axis(0), own).dot(&moments.input_means);
             } else {
-                curvature.refit(weights.slice_axis_mut(Axis(0), own), moments.cross.view());
+                curvature.refit(
+                    weights.slice_axis_mut(Axis(0), own),
+                    moments.cross.view(),
+                    REFIT_STEP,
+                );
                 bias.assign(&moments.output_means);
             }
         }

@@ -6,34 +6,28 @@
 //! cut through the network for each sample, are in memory at a time.
 
 mod fit;
+mod gather;
 mod patches;
 mod scope;
 mod sums;
 
 use std::collections::{BTreeMap, HashSet};
 
-use ndarray::ArrayView2;
 use rayon::prelude::*;
 
 pub use scope::Scope;
 
 use crate::calibrate::{Spread, Statistics, Trace, Traces};
-use crate::error::{Context, Result, ensure, invalid};
+use crate::error::{Context, Result, invalid};
 use crate::interpreter::{Frame, Program, Worker};
 use crate::ir::{Graph, Model, NodeId, NodeKey, Value, ValueId};
-use crate::ops::{Compute, LayerKind, Site};
+use crate::ops::{Compute, LayerKind};
 use crate::passes::{Lowering, expand_stored_weights, runnable};
 use crate::progress::Progress;
 use crate::tensor::Store;
 use crate::weights::{Parameters, PlannedLayer, Stored};
 use fit::Equations;
-use patches::Patches;
-use sums::Sums;
-
-/// The numbers that are gathered before their products are summed.
-const BATCH: usize = 1 << 20;
-/// The rows without which summing is not worth a pass over the sums.
-const LEAST_BATCH_ROWS: usize = 512;
+use gather::Gathering;
 
 /// What calibration prepared for the refit.
 #[derive(Default)]
@@ -121,11 +115,11 @@ fn install(
     for (position, stored) in parameters {
         let operand =
             graph[at].input(*position).ok_or_else(|| invalid!("input {position} is missing"))?;
-        let (shape, value) = (graph[operand].shape.clone(), stored.clone().into_value(graph));
-        graph[operand] = Value { shape, ..value };
-        if compute == Compute::Float {
-            graph[operand] = Value::constant("", graph.real_constant(operand)?);
-        }
+        let value = match compute {
+            Compute::Float => Value::constant("", stored.real()?),
+            _ => stored.clone().into_value(graph),
+        };
+        graph[operand] = Value { shape: graph[operand].shape.clone(), ..value };
     }
     Ok(())
 }
@@ -181,69 +175,17 @@ impl Sweep {
         let key = is_plain.then_some((input, layer.wiring.depth, centred));
         if key.is_none() || self.shared.as_ref().is_none_or(|(known, _)| *known != key) {
             self.shared = None;
-            // Equalization has rescaled the outputs since they were traced.
-            let profile = statistics.get(&(id, layer.wiring.output));
-            let rows = if trace.is_some() { layer.wiring.rows } else { 0 };
-            let gains = Vec::from_iter(
-                (0..rows).map(|row| profile.map_or(1.0, |profile| profile.gain(row))),
-            );
-            let sums = self.sums(layer, input, spread, trace, &gains)?;
+            let inputs = self
+                .frames
+                .iter()
+                .filter_map(|(sample, frame)| Some((*sample, frame.as_ref()?.get(input)?)));
+            let affine = self.program.model()[id][input].affine();
+            let sums = Gathering { layer, spread, trace, statistics }.sums(inputs, affine)?;
             self.shared = (sums.count > 1)
                 .then(|| Equations::new(layer, sums, centred))
                 .flatten()
                 .map(|found| (key, found));
         }
         Ok(self.shared.as_ref().map(|(_, equations)| equations))
-    }
-
-    fn sums(
-        &self,
-        layer: &PlannedLayer,
-        input: ValueId,
-        spread: Spread,
-        trace: Option<&Trace>,
-        gains: &[f32],
-    ) -> Result<Sums> {
-        let (wiring, site) = (&layer.wiring, Site::new(layer.graph, &layer.graph[layer.key.1]));
-        let affine = self.program.model()[layer.key.0][input].affine();
-        let mut samples = Vec::new();
-        for (sample, frame) in &self.frames {
-            let Some(tensor) = frame.as_ref().and_then(|frame| frame.get(input)) else { continue };
-            let patches = Patches::new(&site, wiring, tensor, affine)?;
-            let count = spread.per_sample.min(patches.positions);
-            let outputs = trace.and_then(|trace| trace.get(sample)).map_or(&[][..], Vec::as_slice);
-            // Shapes that depend on the data may differ between the two networks.
-            samples.extend(
-                (outputs.len() == count * gains.len())
-                    .then_some((*sample, patches, count, outputs)),
-            );
-        }
-        let width = wiring.taps * wiring.input_channels();
-        let least = if wiring.groups == 1 { LEAST_BATCH_ROWS } else { 1 };
-        let per_sample = samples.iter().map(|sample| sample.2).max().unwrap_or(1).max(1);
-        let (mut sums, mut inputs, mut outputs) =
-            (Sums::new(wiring, trace.is_some()), Vec::new(), Vec::new());
-        for batch in samples.chunks((BATCH / width).max(least).div_ceil(per_sample)) {
-            let count: usize = batch.iter().map(|sample| sample.2).sum();
-            inputs.resize(count * width, 0.0);
-            let mut rest = &mut inputs[..];
-            let parts = Vec::from_iter(
-                batch
-                    .iter()
-                    .map(|sample| rest.split_off_mut(..sample.2 * width).unwrap_or_default()),
-            );
-            batch.par_iter().zip(parts).for_each(|((sample, patches, ..), rows)| {
-                patches.read(spread.positions(*sample, patches.positions), rows, width);
-            });
-            outputs.clear();
-            for row in batch.iter().flat_map(|sample| sample.3.chunks(gains.len().max(1))) {
-                outputs.extend(row.iter().zip(gains).map(|(output, gain)| output * gain));
-            }
-            let [inputs, outputs] = [(&inputs, width), (&outputs, gains.len())]
-                .map(|(all, width)| ArrayView2::from_shape((count, width), all));
-            ensure!(inputs.is_ok() && outputs.is_ok(), "its patches do not match its outputs");
-            inputs.into_iter().zip(outputs).for_each(|(inputs, outputs)| sums.add(inputs, outputs));
-        }
-        Ok(sums)
     }
 }

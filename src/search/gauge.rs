@@ -16,10 +16,11 @@ use crate::tflite;
 
 /// The numbers that are kept of one value over all samples. Larger values are thinned by rows.
 const KEPT: usize = 16 << 20;
-/// Standard errors for a one-sided 95% bound.
-const CONFIDENCE: f64 = 1.645;
+/// Standard errors for a one-sided 90% bound.
+const CONFIDENCE: f64 = 1.28;
 /// Rows of at least this many logits, from integer inputs, are taken to predict tokens.
 const LEAST_VOCABULARY: usize = 4096;
+const LEAST_POWER: f64 = 0.01;
 
 pub struct Gauge {
     pub parts: Vec<Part>,
@@ -29,8 +30,6 @@ pub struct Gauge {
 /// One entry of the model.
 pub struct Part {
     pub feed: Feed,
-    /// The float model with the probes as the entry's outputs.
-    pub model: Model,
     pub probes: Vec<Baseline>,
     /// For each sample, each probe's values.
     expected: Vec<Vec<Rows>>,
@@ -41,7 +40,8 @@ pub struct Baseline {
     /// The energy over all samples, and what is left of it without their mean.
     pub signal: f64,
     pub centred: Option<f64>,
-    predicts_tokens: bool,
+    /// Its rows go through a softmax, so that only the differences near their top matter.
+    is_logits: bool,
 }
 
 struct Rows {
@@ -54,6 +54,8 @@ pub struct Reading {
     pub scores: Vec<Score>,
     pub samples: usize,
     pub accuracy_drop: Option<Estimate>,
+    /// For each entry, its samples by falling share of the error.
+    pub worst_samples: Vec<Vec<usize>>,
 }
 
 #[derive(Clone, Debug)]
@@ -62,7 +64,7 @@ pub struct Score {
     pub sqnr_db: Estimate,
     /// How much of the signal, in decibels, is only its mean over the samples.
     pub mean_db: Option<f64>,
-    /// The relative error, or for tokens the KL divergence.
+    /// The relative error, or for logits the KL divergence.
     loss: f64,
 }
 
@@ -112,12 +114,32 @@ impl Gauge {
                 }
                 let shape = &graph[graph.outputs[at]].shape;
                 let predicts_tokens = reads_ids && shape.len() == 3 && shape[2] >= LEAST_VOCABULARY;
-                Baseline { probe, signal, centred: mean.centered(signal), predicts_tokens }
+                let is_logits = predicts_tokens || probe.role == Role::Logits;
+                Baseline { probe, signal, centred: mean.centered(signal), is_logits }
             };
             let probes = probes.into_iter().enumerate().map(baseline).collect();
-            Ok(Part { feed, model, probes, expected })
+            Ok(Part { feed, probes, expected })
         };
         Ok(Self { parts: feeds.into_iter().map(part).collect::<Result<_>>()?, rounding })
+    }
+
+    /// Noise mostly excites no detector, and error relative to a probability near zero tells
+    /// nothing. So on noise, outputs within `0..1` count as having some power at least.
+    pub fn on_noise(mut self) -> Self {
+        for Part { probes, expected, .. } in &mut self.parts {
+            for (at, baseline) in probes
+                .iter_mut()
+                .enumerate()
+                .filter(|(_, baseline)| baseline.probe.role == Role::Output)
+            {
+                let values = || expected.iter().flat_map(|sample| &sample[at].values);
+                if values().all(|x| (0.0..=1.0).contains(x)) {
+                    baseline.signal = baseline.signal.max(LEAST_POWER * values().count() as f64);
+                }
+            }
+            probes.iter_mut().for_each(|baseline| baseline.centred = None);
+        }
+        self
     }
 
     /// Reads a file back, and knows nothing of how it was made.
@@ -126,7 +148,7 @@ impl Gauge {
         quantized.graphs.iter_mut().try_for_each(|graph| expand_stored_weights(graph, &store))?;
         let samples = self.parts.iter().map(|part| part.feed.len()).sum();
         progress.begin("Measuring", samples);
-        let (mut scores, mut changes) = (Vec::new(), Vec::new());
+        let (mut scores, mut changes, mut worst_samples) = (Vec::new(), Vec::new(), Vec::new());
         for part in &self.parts {
             let (feed, mut model) = (part.feed.for_model(&quantized)?, runnable(&quantized));
             let count = observed(&mut model, &feed.entry).len();
@@ -135,7 +157,7 @@ impl Gauge {
                 "the quantized model has {count} values to compare, not {}",
                 part.probes.len()
             );
-            let mut errors = Vec::new();
+            let mut errors = Vec::<Vec<(Deviation, f64)>>::new();
             let compare = |sample, found: Vec<Rows>| {
                 (part.compare(sample, &found), part.lost_label(sample, &found))
             };
@@ -143,6 +165,18 @@ impl Gauge {
                 errors.push(sample);
                 changes.extend(lost);
             })?;
+            let blame = |sample: usize| {
+                let shares = errors[sample]
+                    .iter()
+                    .zip(&part.probes)
+                    .filter(|(_, baseline)| baseline.probe.role != Role::Logits);
+                shares
+                    .map(|((deviation, _), baseline)| deviation.noise / baseline.signal)
+                    .sum::<f64>()
+            };
+            let mut order = Vec::from_iter(0..errors.len());
+            order.sort_by(|&a, &b| blame(b).total_cmp(&blame(a)));
+            worst_samples.push(order);
             scores.extend(part.probes.iter().enumerate().map(|(at, baseline)| {
                 baseline.score(&Vec::from_iter(errors.iter().map(|sample| sample[at])))
             }));
@@ -153,7 +187,7 @@ impl Gauge {
             margin: 100.0 * changes.iter().map(|change| change * change).sum::<f64>().sqrt()
                 / count,
         });
-        Ok(Reading { scores, samples, accuracy_drop })
+        Ok(Reading { scores, samples, accuracy_drop, worst_samples })
     }
 }
 
@@ -168,9 +202,10 @@ impl Part {
                 );
             }
             let rows = want.values.chunks(want.width).zip(got.values.chunks(want.width));
-            let rows = rows.filter(|_| baseline.predicts_tokens);
+            let rows = rows.filter(|_| baseline.is_logits);
             let divergence: f64 = rows.map(|(want, got)| logit_divergence(want, got).0).sum();
-            (Deviation::between(&want.values, &got.values), divergence)
+            let rows = (want.values.len() / want.width).max(1);
+            (Deviation::between(&want.values, &got.values), divergence / rows as f64)
         };
         self.expected[sample].iter().zip(found).zip(&self.probes).map(compare).collect()
     }
@@ -197,8 +232,9 @@ impl Baseline {
         let noise: f64 = samples.iter().map(|(deviation, _)| deviation.noise).sum();
         let count = samples.len() as f64;
         // The standard error of the logarithm of a ratio of two sums.
+        let signal: f64 = samples.iter().map(|(deviation, _)| deviation.signal).sum();
         let share = |(deviation, _): &(Deviation, f64)| {
-            (deviation.noise / noise - deviation.signal / self.signal).powi(2)
+            (deviation.noise / noise - deviation.signal / signal).powi(2)
         };
         let spread = (samples.iter().map(share).sum::<f64>() * count / (count - 1.0)).sqrt();
         let margin =
@@ -208,8 +244,8 @@ impl Baseline {
             probe: self.probe.clone(),
             sqnr_db: Estimate { value: sqnr_db, margin },
             mean_db: self.centred.map(|centred| decibels(self.signal, centred)),
-            loss: match self.predicts_tokens {
-                true => samples.iter().map(|(_, divergence)| divergence).sum(),
+            loss: match self.is_logits {
+                true => samples.iter().map(|(_, divergence)| divergence).sum::<f64>() / count,
                 false => 10_f64.powf(-sqnr_db / 10.0),
             },
         }

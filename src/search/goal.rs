@@ -11,14 +11,8 @@ pub const CENTRED_FLOOR_DB: f64 = 6.0;
 
 #[derive(Clone, Copy)]
 pub enum Goal {
-    /// Synthetic samples vary in ways that tell nothing, so only real ones are `centred`.
-    Floor {
-        centred: bool,
-    },
-    Budget {
-        min_sqnr: Option<f64>,
-        max_drop: Option<f64>,
-    },
+    Floor,
+    Budget { min_sqnr: Option<f64>, max_drop: Option<f64> },
 }
 
 impl Goal {
@@ -42,10 +36,7 @@ impl Goal {
 
     fn shortfall_of(self, score: &Score) -> f64 {
         let least = match self {
-            Self::Floor { centred: true } => {
-                FLOOR_DB.max(CENTRED_FLOOR_DB + score.mean_db.unwrap_or(0.0))
-            }
-            Self::Floor { centred: false } => FLOOR_DB,
+            Self::Floor => FLOOR_DB.max(CENTRED_FLOOR_DB + score.mean_db.unwrap_or(0.0)),
             Self::Budget { min_sqnr: Some(least), .. } if score.probe.role != Role::Part => least,
             Self::Budget { .. } => return f64::MIN,
         };

@@ -17,18 +17,29 @@ use crate::passes::{equalize, smooth};
 use crate::plan::{Promotions, weight_bytes};
 use crate::tensor::Store;
 use ladder::{Ladder, Terms};
-use sources::Kind;
+use sources::{Kind, Source};
 use workshop::Draft;
 
 /// The share by which promotions may grow int4 weights.
 const INT4_ALLOWANCE: f64 = 0.1;
-/// A refit may gain this much at int8, so a model that misses by less is refitted first.
-const REFIT_REACH_DB: f64 = 1.5;
+/// Rebalancing and refitting mostly help, so they are dropped only for a loss that is this many times
+/// larger, which is beyond the noise of measuring.
+pub const BENEFIT_OF_DOUBT: f64 = 1.25;
 /// The share of the weights' error that GPTQ typically leaves.
 const REFIT_RESIDUE: f64 = 0.4;
-/// The heights that are tried once one meets the goal, and the surplus that ends the trying.
-const MOST_TRIES: usize = 4;
-const CLOSE_DB: f64 = 0.7;
+/// A model that misses its goal is preferred to the plain one only if it gains this much.
+const WORTHWHILE_DB: f64 = 3.0;
+
+/// How hard a search tries.
+struct Effort {
+    /// See [`Terms::speed`].
+    speed: f64,
+    /// A factor on what ranking the layers may cost.
+    trials: f64,
+    /// The heights that are tried once one meets the goal, and the surplus that ends the trying.
+    tries: usize,
+    close_db: f64,
+}
 
 /// The subject with its channels rebalanced, if that applies to it. With `is_blind`, only what
 /// seldom harms is done.
@@ -51,7 +62,15 @@ pub fn rebalanced(
         policy.method.is_none() && kinds.any(|kind| !is_blind || kind == LayerKind::Depthwise);
     drop(kinds);
     let mut changed = equalizes
-        && equalize(&mut model, &mut statistics, subject.importance()?, &forms, policy, &store)?;
+        && equalize(
+            &mut model,
+            &mut statistics,
+            subject.importance()?,
+            &forms,
+            policy,
+            !is_blind,
+            &store,
+        )?;
     if forms.values().any(|choice| choice.form.compute == Compute::Dynamic) {
         changed |= smooth(&mut model, &mut statistics, &forms, &store)?;
     }
@@ -65,54 +84,20 @@ pub struct Search<'a> {
 
 impl Search<'_> {
     /// Raises the precision of the fewest places that bring `base` up to the floor.
-    pub fn reach_floor(&self, mut base: Candidate, goal: Goal) -> Result<Candidate> {
-        let Self { workshop, subject } = self;
-        if shortfall(&base, goal) <= REFIT_REACH_DB {
-            base = self.polish(base, goal)?;
-        }
-        if shortfall(&base, goal) <= 0.0 {
-            return Ok(base);
-        }
-        let terms = Terms {
-            speed: Some(0.25),
-            weights: WeightType::Fp16,
-            bytes: f64::MAX,
-            least_gain: 0.0,
-        };
-        let nearest = workshop.draft(subject, &Promotions::new())?;
-        let ladder = self.ladder(&nearest, terms, 1.0)?;
-        let found =
-            self.climb(&ladder, &base, goal, |promotions| workshop.quick(subject, promotions))?;
-        // Where nothing helps, as with an output that is only noise, the small model is as good.
-        match found
-            .filter(|found| shortfall(found, goal) <= (shortfall(&base, goal) - 3.0).max(0.0))
-        {
-            Some(found) => self.polish(found, goal),
-            None => self.polish(base, goal),
-        }
+    pub fn reach_floor(&self, base: Candidate) -> Result<Candidate> {
+        self.climb(base, Goal::Floor, Effort { speed: 0.25, trials: 1.0, tries: 2, close_db: 2.0 })
     }
 
     /// The smallest model that meets the goal, or else the one that comes closest.
     pub fn meet_budget(&self, base: Candidate, goal: Goal) -> Result<Candidate> {
-        let Self { workshop, subject } = self;
-        let terms =
-            Terms { speed: Some(0.1), weights: WeightType::Fp16, bytes: f64::MAX, least_gain: 0.0 };
-        let base = self.polish(base, goal)?;
-        if shortfall(&base, goal) <= 0.0 {
-            return Ok(base);
-        }
-        let ladder = self.ladder(&workshop.draft(subject, &Promotions::new())?, terms, 4.0)?;
-        let found = self.climb(&ladder, &base, goal, |promotions| {
-            self.polish(workshop.quick(subject, promotions)?, goal)
-        })?;
-        Ok(found.filter(|found| shortfall(found, goal) < shortfall(&base, goal)).unwrap_or(base))
+        self.climb(base, goal, Effort { speed: 0.1, trials: 4.0, tries: 6, close_db: 0.5 })
     }
 
     /// The most accurate model of at most `bytes`, or else the smallest.
     pub fn fill(&self, base: Candidate, bytes: u64) -> Result<Candidate> {
         let Self { workshop, subject } = self;
         let mut spare = bytes as f64 - base.file.len() as f64;
-        let sources = if spare > 0.0 { self.sources(&base.draft, 4.0)? } else { Vec::new() };
+        let sources = if spare > 0.0 { self.sources(&base, 4.0)? } else { Vec::new() };
         while spare > 0.0 {
             let terms = Terms {
                 speed: Some(0.1),
@@ -140,7 +125,7 @@ impl Search<'_> {
             .map(|(key, wiring)| weight_bytes(&wiring, base.draft.forms[&key].form));
         let bytes = INT4_ALLOWANCE * layers.sum::<usize>().min(base.file.len()) as f64;
         let terms = Terms { speed: None, weights: WeightType::Int8, bytes, least_gain: 0.0 };
-        let ladder = self.ladder(&base.draft, terms, 0.0)?;
+        let ladder = self.ladder(&base, terms, 1.0)?;
         self.polish_if(workshop.quick(subject, &ladder.promotions(ladder.top()))?, |_| true)
     }
 
@@ -155,7 +140,7 @@ impl Search<'_> {
             return Ok(candidate);
         }
         let refitted = workshop.finish(subject, workshop.refitted(subject, &candidate.draft)?)?;
-        Ok(if refitted.loss() <= candidate.loss() && acceptable(&refitted) {
+        Ok(if refitted.loss() <= candidate.loss() * BENEFIT_OF_DOUBT && acceptable(&refitted) {
             refitted
         } else {
             candidate
@@ -167,17 +152,22 @@ impl Search<'_> {
         self.polish_if(candidate, |refitted| !is_met || shortfall(refitted, goal) <= 0.0)
     }
 
-    fn sources(&self, draft: &Draft, allowance: f64) -> Result<Vec<sources::Source>> {
+    fn sources(&self, base: &Candidate, allowance: f64) -> Result<Vec<Source>> {
+        let draft = &base.draft;
         let mut sources = sources::sources(self.subject, draft)?;
         // Without statistics there are no estimates worth having.
         let allowance =
             if self.subject.statistics.is_empty() { allowance.max(4.0) } else { allowance };
-        for part in self.workshop.gauge.iter().flat_map(|gauge| &gauge.parts) {
+        let parts = self.workshop.gauge.iter().flat_map(|gauge| &gauge.parts);
+        for (part, worst) in
+            parts.zip(base.reading.iter().flat_map(|reading| &reading.worst_samples))
+        {
             trials::measure(
                 &mut sources,
                 self.subject,
                 draft,
                 part,
+                worst,
                 allowance,
                 self.workshop.progress,
             )?;
@@ -189,11 +179,11 @@ impl Search<'_> {
         Ok(sources)
     }
 
-    fn ladder(&self, draft: &Draft, terms: Terms, allowance: f64) -> Result<Ladder> {
-        Ok(self.ladder_of(draft, &self.sources(draft, allowance)?, terms))
+    fn ladder(&self, base: &Candidate, terms: Terms, allowance: f64) -> Result<Ladder> {
+        Ok(self.ladder_of(&base.draft, &self.sources(base, allowance)?, terms))
     }
 
-    fn ladder_of(&self, draft: &Draft, sources: &[sources::Source], terms: Terms) -> Ladder {
+    fn ladder_of(&self, draft: &Draft, sources: &[Source], terms: Terms) -> Ladder {
         let policy = self.workshop.policy;
         Ladder::new(
             &self.subject.model,
@@ -205,35 +195,46 @@ impl Search<'_> {
         )
     }
 
-    /// The lowest height found that meets the goal, or else the top. Each guess takes the error to
-    /// fall as the ladder's estimates do.
-    fn climb(
-        &self,
-        ladder: &Ladder,
-        base: &Candidate,
-        goal: Goal,
-        build: impl Fn(&Promotions) -> Result<Candidate>,
-    ) -> Result<Option<Candidate>> {
+    /// The lowest height of the ladder found to meet the goal. Each guess takes the error to fall
+    /// as the ladder's estimates do, from the last height that was measured.
+    fn climb(&self, base: Candidate, goal: Goal, effort: Effort) -> Result<Candidate> {
+        let Self { workshop, subject } = self;
+        let (nearest, base) = (base.clone(), self.polish(base, goal)?);
+        let (mut height, mut missing) = (0, shortfall(&base, goal));
+        if missing <= 0.0 {
+            return Ok(base);
+        }
+        let terms = Terms {
+            speed: Some(effort.speed),
+            weights: WeightType::Fp16,
+            bytes: f64::MAX,
+            least_gain: 0.0,
+        };
+        let ladder = self.ladder(&nearest, terms, effort.trials)?;
         let (mut low, mut high, mut best) = (0, ladder.top() + 1, None);
-        let (mut height, mut missing, mut tries, mut misses) = (0, shortfall(base, goal), 0, 0);
-        while high - low > 1 && tries < MOST_TRIES && !(-CLOSE_DB..=0.0).contains(&missing) {
+        // Without a refit, tries are cheap.
+        let refits = base.draft.is_refitted;
+        let (mut tries, mut misses) = (if refits { effort.tries } else { 3 * effort.tries }, 0.0);
+        while high - low > 1 && tries > 0 && !(-effort.close_db..=0.0).contains(&missing) {
             // Aim further with each miss, as the estimates are evidently too hopeful.
             let aim = missing
-                + CLOSE_DB / 2.0
-                + if best.is_none() { f64::from(misses).powi(2) / 2.0 } else { 0.0 };
+                + effort.close_db / 2.0
+                + if best.is_none() { misses * misses / 2.0 } else { 0.0 };
             let wanted = ladder.noise[height] * 10_f64.powf(-aim / 10.0);
             height = ladder.noise.partition_point(|&noise| noise > wanted).clamp(low + 1, high - 1);
-            let candidate = build(&ladder.promotions(height))?;
+            let candidate = workshop.quick(subject, &ladder.promotions(height))?;
+            let candidate = if refits { self.polish(candidate, goal)? } else { candidate };
             missing = shortfall(&candidate, goal);
             if missing <= 0.0 || height == ladder.top() {
                 (high, best) = (height, Some(candidate));
             }
             if missing > 0.0 {
-                (low, misses) = (height.min(high), misses + 1);
+                (low, misses) = (height, misses + 1.0);
             }
-            tries += usize::from(best.is_some());
+            tries -= usize::from(best.is_some());
         }
-        Ok(best)
+        let enough = (shortfall(&base, goal) - WORTHWHILE_DB).max(0.0);
+        Ok(best.filter(|best| shortfall(best, goal) <= enough).unwrap_or(base))
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use ndarray::{Array1, ArrayView1, s};
+
 use super::workshop::{Draft, Subject};
 use crate::error::Result;
 use crate::ir::{NodeKey, ValueKey};
@@ -9,7 +11,7 @@ use crate::numeric::Codes;
 use crate::ops::{self, Compute, Form, LayerKind, Scales, WeightType, Wiring};
 use crate::partition::Partition;
 use crate::plan::{Encoding, real_inputs, real_outputs};
-use crate::weights::{PlannedLayer, peak};
+use crate::weights::PlannedLayer;
 
 pub struct Source {
     pub kind: Kind,
@@ -50,8 +52,10 @@ impl Source {
 pub fn sources(subject: &Subject, draft: &Draft) -> Result<Vec<Source>> {
     let mut sources = activations(subject, draft)?;
     for users in PlannedLayer::groups(&subject.model, &draft.forms, &draft.encodings) {
-        let noises =
-            users.iter().map(|user| layer_noise(subject, user)).collect::<Result<Vec<_>>>()?;
+        let noises = users
+            .iter()
+            .map(|user| layer_noise(subject, draft, user))
+            .collect::<Result<Vec<_>>>()?;
         let nodes = users.iter().map(|user| user.key).collect();
         sources.push(Source {
             kind: Kind::Weights,
@@ -119,8 +123,8 @@ fn activations(subject: &Subject, draft: &Draft) -> Result<Vec<Source>> {
 }
 
 /// The noise from a layer's weights, and from rounding its input on each call.
-fn layer_noise(subject: &Subject, layer: &PlannedLayer) -> Result<(f64, f64)> {
-    let (Wiring { taps, rows, output, input, .. }, (id, at)) = (layer.wiring, layer.key);
+fn layer_noise(subject: &Subject, draft: &Draft, layer: &PlannedLayer) -> Result<(f64, f64)> {
+    let (Wiring { depth, rows, output, input, .. }, (id, at)) = (layer.wiring, layer.key);
     let steps = f64::from(layer.grid.codes.max);
     let Some(moments) = layer.input_moments(&subject.statistics) else {
         return Ok((steps.powi(-2), 1e-5));
@@ -128,25 +132,22 @@ fn layer_noise(subject: &Subject, layer: &PlannedLayer) -> Result<(f64, f64)> {
     let importance = subject.importance()?;
     let after =
         importance.before_activation((id, output), &layer.graph[at], &subject.statistics, rows);
-    let energy = |group: &[crate::calibrate::Moments]| {
-        group.iter().map(|m| f64::from(m.variance())).sum::<f64>()
+    let variances = Array1::from_iter(moments.iter().map(|m| m.variance()));
+    let (exact, rounded) = (layer.source().tensor()?, draft.parameters[&layer.key][0].1.real()?);
+    let squares = (&layer.wiring.matrix(&exact)? - &layer.wiring.matrix(&rounded)?)
+        .mapv_into(|error| error * error);
+    let row = |(row, squares): (usize, ArrayView1<f32>)| {
+        let variances = variances.slice(s![layer.wiring.channels_of(row)]);
+        f64::from(
+            after[row]
+                * squares
+                    .exact_chunks(depth)
+                    .into_iter()
+                    .map(|tap| tap.dot(&variances))
+                    .sum::<f32>(),
+        )
     };
-    let energies = Vec::from_iter(moments.chunks(layer.wiring.depth).map(energy));
-    let tensor = layer.source().tensor()?;
-    let matrix = layer.wiring.matrix(&tensor)?;
-    let row = |(row, weights): (usize, &[f32])| {
-        let step = f64::from(peak(weights)) / steps;
-        f64::from(after[row]) * step * step / 12.0
-            * taps as f64
-            * energies[row * energies.len() / rows]
-    };
-    let weights = matrix
-        .as_slice()
-        .unwrap_or_default()
-        .chunks(layer.wiring.columns())
-        .enumerate()
-        .map(row)
-        .sum();
+    let weights = squares.rows().into_iter().enumerate().map(row).sum();
     // One row's range is about half of that of all samples.
     let step = f64::from(moments.iter().map(|m| m.peak).fold(0.0, f32::max)) / 255.0;
     Ok((weights, f64::from(importance.of((id, input)).iter().sum::<f32>()) * step * step / 12.0))

@@ -6,8 +6,7 @@ use super::gauge::Part;
 use super::sources::{Kind, Source};
 use super::workshop::{Draft, Subject};
 use super::{CENTRED_FLOOR_DB, FLOOR_DB};
-use crate::calibrate::spread;
-use crate::check::metrics::Deviation;
+use crate::check::metrics::{Deviation, logit_divergence};
 use crate::error::Result;
 use crate::interpreter::{Frame, Program, Worker, is_control_flow};
 use crate::ir::{Model, ValueId};
@@ -33,6 +32,7 @@ pub fn measure(
     subject: &Subject,
     draft: &Draft,
     part: &Part,
+    worst_samples: &[usize],
     allowance: f64,
     progress: &dyn Progress,
 ) -> Result<()> {
@@ -77,7 +77,9 @@ pub fn measure(
     if affordable == 0 {
         return Ok(());
     }
-    let samples = spread(part.feed.len(), affordable.clamp(LEAST_SAMPLES, MOST_SAMPLES));
+    // A few samples often hold most of the error, and only they show where it comes from.
+    let samples =
+        &worst_samples[..affordable.clamp(LEAST_SAMPLES, MOST_SAMPLES).min(worst_samples.len())];
     let [exact, rounded] = [&model, &with_rounded_weights(&model, draft)?]
         .map(|model| Program::new(model, Rounding::Reference));
     exact.prepare(id)?;
@@ -99,10 +101,8 @@ fn with_rounded_weights(model: &Model, draft: &Draft) -> Result<Model> {
     let mut rounded = model.clone();
     for (&(id, at), parameters) in &draft.parameters {
         for (position, stored) in parameters {
-            let mut scratch = crate::ir::Graph::default();
-            let value = stored.clone().add_to(&mut scratch);
             if let Some(operand) = model[id][at].input(*position) {
-                rounded[id][operand].data = Some(scratch.real_constant(value)?.into_bytes());
+                rounded[id][operand].data = Some(stored.real()?.into_bytes());
             }
         }
     }
@@ -186,12 +186,26 @@ impl Bench<'_> {
 
     /// Where an output is mostly its mean, its noise counts as the floor counts it.
     fn relative_noise(&self, expected: &[Tensor], found: &[Tensor]) -> Result<f64> {
-        let (mut total, slack) = (0.0, 10_f64.powf((FLOOR_DB - CENTRED_FLOOR_DB) / 10.0));
+        let (mut total, mut scale) = (0.0, 0.0);
+        let slack = 10_f64.powf((FLOOR_DB - CENTRED_FLOOR_DB) / 10.0);
         for ((want, got), baseline) in expected.iter().zip(found).zip(&self.part.probes) {
             let signal =
                 baseline.signal.min(baseline.centred.map_or(f64::MAX, |centred| centred * slack));
-            if baseline.probe.role != Role::Logits && signal > 0.0 && want.shape() == got.shape() {
-                total += Deviation::between(&want.to_f32()?, &got.to_f32()?).noise / signal;
+            let (width, is_comparable) =
+                (want.shape().last().map_or(1, |&len| len.max(1)), want.shape() == got.shape());
+            let (want, got) = (want.to_f32()?, got.to_f32()?);
+            match baseline.probe.role {
+                _ if signal <= 0.0 || !is_comparable => {}
+                // The squared error of probabilities is about half their divergence, which is steadier.
+                Role::Probabilities => scale = 0.5 / signal,
+                Role::Logits => {
+                    let rows = want.chunks(width).zip(got.chunks(width));
+                    total +=
+                        scale * rows.map(|(want, got)| logit_divergence(want, got).0).sum::<f64>();
+                }
+                Role::Output | Role::Part => {
+                    total += Deviation::between(&want, &got).noise / signal
+                }
             }
         }
         Ok(total)

@@ -51,6 +51,7 @@ pub struct Workshop<'a> {
 }
 
 /// A plan with its weights.
+#[derive(Clone)]
 pub struct Draft {
     pub forms: Forms,
     pub encodings: Encodings,
@@ -59,6 +60,7 @@ pub struct Draft {
 }
 
 /// A draft as a file.
+#[derive(Clone)]
 pub struct Candidate {
     pub draft: Draft,
     pub file: Bytes,

@@ -53,16 +53,19 @@ impl Curvature {
         None
     }
 
-    /// Replaces `weights` by the least-squares fit whose products of outputs and inputs are
+    /// Moves `weights` by the share `step` towards the least-squares fit whose products of outputs and inputs are
     /// `cross`. The damping pulls it towards the old weights, not towards zero.
-    pub fn refit(&self, mut weights: ArrayViewMut2<f32>, cross: ArrayView2<f32>) {
+    pub fn refit(&self, mut weights: ArrayViewMut2<f32>, cross: ArrayView2<f32>, step: f32) {
         let mut sorted = Array2::from_shape_fn(weights.dim(), |(row, at)| {
             let column = self.order[at];
             cross[[row, column]] + weights[[row, column]] * self.damping[column]
         });
         solve_rows(self.factor.view(), sorted.view_mut());
         for (mut row, sorted) in weights.rows_mut().into_iter().zip(sorted.rows()) {
-            self.order.iter().zip(sorted).for_each(|(&column, &weight)| row[column] = weight);
+            self.order
+                .iter()
+                .zip(sorted)
+                .for_each(|(&column, &weight)| row[column] += step * (weight - row[column]));
         }
     }
 
@@ -199,9 +202,11 @@ mod tests {
     fn the_refit_finds_the_weights_behind_the_outputs() {
         let (moments, truth) = problem(5, 70);
         let mut weights = Array2::zeros((5, 70));
-        Curvature::new(moments.view(), vec![1e-7; 70])
-            .unwrap()
-            .refit(weights.view_mut(), truth.dot(&moments).view());
+        Curvature::new(moments.view(), vec![1e-7; 70]).unwrap().refit(
+            weights.view_mut(),
+            truth.dot(&moments).view(),
+            1.0,
+        );
         assert!((weights - truth).iter().all(|miss| miss.abs() < 0.01));
     }
 }

@@ -154,14 +154,7 @@ impl<'a> PlannedLayer<'a> {
         pack(&self.wiring.stored_order(&self.source().shape, codes), self.grid.dtype)
     }
 
-    /// The real numbers that rounded weights stand for, in the weights' shape.
-    pub fn real(&self, rounded: &Rounded) -> Result<Tensor> {
-        let mut graph = Graph::default();
-        let weights = self.weights(rounded)?.add_to(&mut graph);
-        graph.real_constant(weights)
-    }
-
-    fn weights(&self, rounded: &Rounded) -> Result<Stored> {
+    pub fn weights(&self, rounded: &Rounded) -> Result<Stored> {
         let source = self.source();
         let plain = Value::new(source.name.clone(), self.grid.dtype.dtype(), &source.shape);
         let value = Value { data: Some(rounded.data.clone()), ..plain };

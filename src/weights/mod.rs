@@ -13,7 +13,9 @@ pub use grid::{Grid, peak};
 pub use layer::{PlannedLayer, Rounded};
 pub use nearest::round_to_nearest;
 
+use crate::error::Result;
 use crate::ir::{Details, Graph, NodeKey, Quantization, Value, ValueId};
+use crate::tensor::Tensor;
 
 /// A constant as it will be written.
 #[derive(Clone)]
@@ -40,6 +42,13 @@ impl Stored {
         let details =
             Details::Blockwise { scales, zero_points: None, block_size, block_shape: Vec::new() };
         self.value.quantized(Quantization { details, ..Quantization::default() })
+    }
+
+    /// The real numbers that it stands for.
+    pub fn real(&self) -> Result<Tensor> {
+        let mut graph = Graph::default();
+        let id = self.clone().add_to(&mut graph);
+        graph.real_constant(id)
     }
 
     pub fn add_to(self, graph: &mut Graph) -> ValueId {

@@ -182,7 +182,7 @@ fn correct_bias(
     bias: &mut [f32],
 ) -> Result<()> {
     let (wiring, shares) = (&layer.wiring, layer.tap_shares());
-    let (exact, real) = (layer.source().tensor()?, layer.real(rounded)?);
+    let (exact, real) = (layer.source().tensor()?, layer.weights(rounded)?.real()?);
     let errors = &wiring.matrix(&exact)? - &wiring.matrix(&real)?;
     let means = ndarray::Array1::from_iter(moments.iter().map(|m| m.mean));
     for (row, (errors, bias)) in errors.rows().into_iter().zip(bias).enumerate() {
