@@ -3,6 +3,7 @@
 mod check;
 mod data;
 mod inspect;
+mod manual;
 mod output;
 mod report;
 
