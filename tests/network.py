@@ -40,7 +40,7 @@ class Network:
         self.file.write(values.data)
         return self.tensor(values.shape, len(self.model.buffers) - 1)
 
-    def draw(self, shape: Sequence[int], fan_in: int) -> np.ndarray:
+    def draw(self, shape: Sequence[int], fan_in: float) -> np.ndarray:
         """Uniform weights that keep the power of their input."""
         values = self.random.random(shape, np.float32)
         values -= 0.5
@@ -67,8 +67,10 @@ class Network:
 
     def conv(self, x: int, channels: int, window: tuple[int, int]) -> int:
         shape = [channels, *window, self.shape(x)[-1]]
+        # The ReLU takes half the power, which would make a deep model's signal vanish.
+        weights = self.draw(shape, math.prod(shape[1:]) / 2)
         options = schema.Conv2DOptionsT(strideW=1, strideH=1, fusedActivationFunction=RELU)
-        return self.layer("CONV_2D", options, x, self.draw(shape, math.prod(shape[1:])), channels)
+        return self.layer("CONV_2D", options, x, weights, channels)
 
     def depthwise(self, x: int, window: tuple[int, int]) -> int:
         channels = self.shape(x)[-1]
