@@ -217,3 +217,18 @@ impl Profile {
         self.channels[channel % self.channels.len()].gain
     }
 }
+
+#[cfg(test)]
+impl Profile {
+    /// The profile of a value that is a single number in each sample.
+    pub fn of_samples(samples: impl Iterator<Item = f32>) -> Self {
+        let mut profile = Self::default();
+        for sample in samples {
+            let mut scan = Scan::default();
+            scan.add(&[1], &[sample]);
+            profile.add(&scan);
+            profile.histogram.get_or_insert_default().add(&[sample], 1);
+        }
+        profile
+    }
+}

@@ -148,3 +148,40 @@ fn least_divergence(histogram: &Histogram, extremes: Range) -> Range {
     let best = window(scored.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(100, |best| best.1));
     Range { min: edge(extremes, best.start), max: edge(extremes, best.end) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Rows of one channel with an exponential distribution of mean 1.
+    fn profile(rows: usize) -> Profile {
+        let mut rng = fastrand::Rng::with_seed(5);
+        Profile::of_samples((0..rows).map(|_| -(1.0 - rng.f32()).ln()))
+    }
+
+    fn end(profile: &Profile, method: Option<RangeMethod>) -> f32 {
+        best(profile, &[], 255.0, Range::ALL, method).max
+    }
+
+    #[test]
+    fn few_samples_widen_a_range_and_coarse_steps_narrow_it() {
+        let (few, many) = (profile(30), profile(50_000));
+        assert!(end(&few, None) > 1.3 * few.range().max);
+        assert!(best(&many, &[], 15.0, Range::ALL, None).max < 0.8 * many.range().max);
+    }
+
+    #[test]
+    fn named_methods_do_what_they_say() {
+        let profile = profile(50_000);
+        assert_eq!(end(&profile, Some(RangeMethod::MinMax)), profile.range().max);
+        assert!((end(&profile, Some(RangeMethod::Percentile(99.0))) - 100_f32.ln()).abs() < 0.15);
+        assert!(
+            (4.0..profile.range().max * 1.001).contains(&end(&profile, Some(RangeMethod::Entropy)))
+        );
+    }
+
+    #[test]
+    fn a_range_stays_inside_its_domain() {
+        assert!(best(&profile(30), &[], 255.0, Range { min: 0.0, max: 2.0 }, None).max <= 2.0);
+    }
+}
