@@ -9,7 +9,7 @@ use tempfile::{SpooledData, SpooledTempFile};
 
 use crate::error::{Result, ensure};
 use crate::schema::TensorType;
-use crate::tensor::{Pool, Shape, Tensor, element_count};
+use crate::tensor::{Pool, Shape, Tensor, element_count, streamed};
 
 type Load = Box<dyn FnOnce() -> Result<Bytes> + Send>;
 
@@ -64,7 +64,14 @@ impl Array {
             "the file is truncated, or has changed since it was opened"
         );
         let mut piece = match self.fortran {
-            false => Tensor::shared(self.dtype, shape, &bytes.slice(first * width..))?,
+            false if count == element_count(&self.shape) => {
+                Tensor::shared(self.dtype, shape, bytes)?
+            }
+            false => Tensor::shared(
+                self.dtype,
+                shape,
+                &streamed(bytes.slice(first * width..(first + count) * width)),
+            )?,
             true => {
                 let mut piece = Pool::default().tensor(self.dtype, shape)?;
                 for (at, element) in piece.bytes_mut().chunks_exact_mut(width).enumerate() {

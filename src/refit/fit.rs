@@ -22,6 +22,7 @@ pub struct Equations(Vec<(Curvature, GroupMoments)>);
 impl Equations {
     /// None if the sums are not finite.
     pub fn new(layer: &PlannedLayer, sums: Sums, centred: bool) -> Option<Self> {
+        // The fewer the rows for each column, the less the products of different columns are trusted.
         let scarcity = 0.5 * layer.wiring.columns() as f32 / sums.count as f32;
         let is_sub_byte = layer.grid.dtype < WeightType::Int8;
         // Rare tokens meet directions that calibration did not, and large errors must not hide there.
@@ -88,11 +89,8 @@ impl Equations {
         if !bias.iter().all(|b| b.is_finite()) || !layer.accepts(&scales, &bias) {
             return Ok(None);
         }
-        if grid.granularity == Granularity::Tensor {
-            scales.truncate(1);
-        }
         let packed = layer.pack(codes);
-        Ok(Some((Rounded { data: store.keep(packed.len(), [packed])?, scales }, bias)))
+        Ok(Some((Rounded::new(store.keep(packed.len(), [packed])?, scales, grid, store)?, bias)))
     }
 
     /// The scales that suit nearest rounding, with one or more for every row.

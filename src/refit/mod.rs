@@ -66,7 +66,9 @@ pub fn refit(
         if program.has_resources(id) {
             continue;
         }
-        let frames = scope.samples.iter().map(|&sample| (sample, None)).collect();
+        // Layers that were promoted since the scope was set hold wider activations.
+        let samples = scope::affordable(float, lowering.forms, id, &scope.samples, usize::MAX);
+        let frames = samples.into_iter().map(|sample| (sample, None)).collect();
         let mut sweep = Sweep { program, feed, frames, position: 0, shared: None };
         for (position, &at) in order.iter().enumerate() {
             let (Some(&spread), Some(&(layer, users))) =
@@ -132,8 +134,11 @@ struct Sweep {
     /// The position in the graph's order that all samples have reached.
     position: usize,
     /// The last equations, with the dense layers' input that they would also serve.
-    shared: Option<(Option<(ValueId, usize, bool)>, Equations)>,
+    shared: Option<(Option<SharedInput>, Equations)>,
 }
+
+/// A value, the width of the rows that it is read in, and whether their moments are centred.
+type SharedInput = (ValueId, usize, bool);
 
 impl Sweep {
     fn advance(&mut self, end: usize) -> Result<()> {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use crate::calibrate::{Spread, spread};
 use crate::feed::Feed;
-use crate::ir::{Graph, Model, NodeKey};
+use crate::ir::{Graph, GraphId, Model, NodeKey};
 use crate::ops::{LayerKind, WeightType, Wiring};
 use crate::plan::Forms;
 
@@ -42,19 +42,12 @@ impl Scope {
         };
         let mut layers = Vec::from_iter(Wiring::all(model).filter_map(fitted));
         let is_static = |key: &NodeKey| forms[key].form.compute.is_integer();
-        let bytes = |(key, wiring, _): &(NodeKey, Wiring, _)| {
-            let size = forms[key].form.compute.dtype().bytes_for(&graph[wiring.input].shape);
-            size.unwrap_or(0).saturating_mul(3) / 2
-        };
         let most = if layers.iter().any(|layer| is_static(&layer.0)) {
             MOST_SAMPLES
         } else {
             MOST_DYNAMIC_SAMPLES
         };
-        let count = (ACTIVATION_BYTES / layers.iter().map(bytes).max().unwrap_or(0).max(1))
-            .clamp(LEAST_SAMPLES, most);
-        let samples =
-            Vec::from_iter(spread(candidates.len(), count).into_iter().map(|at| candidates[at]));
+        let samples = affordable(model, forms, id, candidates, most);
 
         let rows = |wiring: &Wiring, dtype| wanted_rows(graph, wiring, dtype, samples.len());
         let cost = |&(_, wiring, dtype): &(NodeKey, Wiring, WeightType)| {
@@ -87,6 +80,24 @@ impl Scope {
         };
         Self { layers: layers.into_iter().map(spread).collect(), feed: feed.clone(), samples }
     }
+}
+
+/// A spread of at most `most` of `samples`, whose activations fit in memory together.
+pub fn affordable(
+    model: &Model,
+    forms: &Forms,
+    id: GraphId,
+    samples: &[usize],
+    most: usize,
+) -> Vec<usize> {
+    let bytes = |(key, wiring): (NodeKey, Wiring)| {
+        let dtype = forms.get(&key).filter(|_| key.0 == id)?.form.compute.dtype();
+        dtype.bytes_for(&model[id][wiring.input].shape).ok()
+    };
+    // Something else is mostly alive beside a layer's input.
+    let cut = Wiring::all(model).filter_map(bytes).max().unwrap_or(0).saturating_mul(3) / 2;
+    let count = (ACTIVATION_BYTES / cut.max(1)).max(LEAST_SAMPLES).min(most);
+    spread(samples.len(), count).into_iter().map(|at| samples[at]).collect()
 }
 
 /// The patches that estimate a layer's moments well enough, or as many as there are.

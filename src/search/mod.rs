@@ -36,9 +36,11 @@ struct Effort {
     speed: f64,
     /// A factor on what ranking the layers may cost.
     trials: f64,
-    /// The heights that are tried once one meets the goal, and the surplus that ends the trying.
+    /// The refitted heights that are tried once one meets the goal, and the surplus that ends the trying.
     tries: usize,
     close_db: f64,
+    /// The most that a refit may gain. A model that misses by more is not refitted.
+    refit_db: f64,
 }
 
 /// The subject with its channels rebalanced, if that applies to it. With `is_blind`, only what
@@ -85,12 +87,20 @@ pub struct Search<'a> {
 impl Search<'_> {
     /// Raises the precision of the fewest places that bring `base` up to the floor.
     pub fn reach_floor(&self, base: Candidate) -> Result<Candidate> {
-        self.climb(base, Goal::Floor, Effort { speed: 0.25, trials: 1.0, tries: 2, close_db: 2.0 })
+        self.climb(
+            base,
+            Goal::Floor,
+            Effort { speed: 0.25, trials: 1.0, tries: 3, close_db: 2.0, refit_db: 5.0 },
+        )
     }
 
     /// The smallest model that meets the goal, or else the one that comes closest.
     pub fn meet_budget(&self, base: Candidate, goal: Goal) -> Result<Candidate> {
-        self.climb(base, goal, Effort { speed: 0.1, trials: 4.0, tries: 6, close_db: 0.5 })
+        self.climb(
+            base,
+            goal,
+            Effort { speed: 0.1, trials: 4.0, tries: 6, close_db: 0.5, refit_db: f64::MAX },
+        )
     }
 
     /// The most accurate model of at most `bytes`, or else the smallest.
@@ -199,8 +209,22 @@ impl Search<'_> {
     /// as the ladder's estimates do, from the last height that was measured.
     fn climb(&self, base: Candidate, goal: Goal, effort: Effort) -> Result<Candidate> {
         let Self { workshop, subject } = self;
-        let (nearest, base) = (base.clone(), self.polish(base, goal)?);
-        let (mut height, mut missing) = (0, shortfall(&base, goal));
+        let mut refits = true;
+        // Returns the shortfall to expect once the candidate is refitted, too.
+        let mut finish = |candidate: Candidate| -> Result<(Candidate, f64)> {
+            let missing = shortfall(&candidate, goal);
+            if !refits || missing > effort.refit_db {
+                return Ok((
+                    candidate,
+                    if refits { missing - effort.refit_db / 2.0 } else { missing },
+                ));
+            }
+            let candidate = self.polish(candidate, goal)?;
+            refits = candidate.draft.is_refitted;
+            let missing = shortfall(&candidate, goal);
+            Ok((candidate, missing))
+        };
+        let (nearest, (base, mut missing)) = (base.clone(), finish(base)?);
         if missing <= 0.0 {
             return Ok(base);
         }
@@ -211,30 +235,39 @@ impl Search<'_> {
             least_gain: 0.0,
         };
         let ladder = self.ladder(&nearest, terms, effort.trials)?;
-        let (mut low, mut high, mut best) = (0, ladder.top() + 1, None);
-        // Without a refit, tries are cheap.
-        let refits = base.draft.is_refitted;
-        let (mut tries, mut misses) = (if refits { effort.tries } else { 3 * effort.tries }, 0.0);
-        while high - low > 1 && tries > 0 && !(-effort.close_db..=0.0).contains(&missing) {
+        let (mut low, mut height, mut high, mut best) = (0, 0, ladder.top() + 1, None);
+        let (mut tries, mut misses) = (0.0, 0.0);
+        while high - low > 1
+            && tries < effort.tries as f64
+            && !(-effort.close_db..=0.0).contains(&missing)
+        {
             // Aim further with each miss, as the estimates are evidently too hopeful.
             let aim = missing
                 + effort.close_db / 2.0
                 + if best.is_none() { misses * misses / 2.0 } else { 0.0 };
             let wanted = ladder.noise[height] * 10_f64.powf(-aim / 10.0);
-            height = ladder.noise.partition_point(|&noise| noise > wanted).clamp(low + 1, high - 1);
-            let candidate = workshop.quick(subject, &ladder.promotions(height))?;
-            let candidate = if refits { self.polish(candidate, goal)? } else { candidate };
-            missing = shortfall(&candidate, goal);
+            // Once the goal is bracketed, a guess must at least shrink the bracket by a quarter.
+            let inset = if best.is_some() { (high - low).div_ceil(4) } else { 1 };
+            height = ladder
+                .noise
+                .partition_point(|&noise| noise > wanted)
+                .clamp(low + inset, high - inset);
+            let candidate;
+            (candidate, missing) = finish(workshop.quick(subject, &ladder.promotions(height))?)?;
+            let cost = if candidate.draft.is_refitted { 1.0 } else { 0.4 };
             if missing <= 0.0 || height == ladder.top() {
                 (high, best) = (height, Some(candidate));
             }
             if missing > 0.0 {
                 (low, misses) = (height, misses + 1.0);
             }
-            tries -= usize::from(best.is_some());
+            tries += if best.is_some() { cost } else { 0.0 };
         }
         let enough = (shortfall(&base, goal) - WORTHWHILE_DB).max(0.0);
-        Ok(best.filter(|best| shortfall(best, goal) <= enough).unwrap_or(base))
+        match best.filter(|best| shortfall(best, goal) <= enough) {
+            Some(best) => Ok(best),
+            None => self.polish(base, goal),
+        }
     }
 }
 

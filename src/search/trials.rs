@@ -6,6 +6,7 @@ use super::gauge::Part;
 use super::sources::{Kind, Source};
 use super::workshop::{Draft, Subject};
 use super::{CENTRED_FLOOR_DB, FLOOR_DB};
+use crate::calibrate::spread;
 use crate::check::metrics::{Deviation, logit_divergence};
 use crate::error::Result;
 use crate::interpreter::{Frame, Program, Worker, is_control_flow};
@@ -77,9 +78,12 @@ pub fn measure(
     if affordable == 0 {
         return Ok(());
     }
-    // A few samples often hold most of the error, and only they show where it comes from.
-    let samples =
-        &worst_samples[..affordable.clamp(LEAST_SAMPLES, MOST_SAMPLES).min(worst_samples.len())];
+    // A few samples often hold most of the error. They count once, and the others stand for many.
+    let count = affordable.clamp(LEAST_SAMPLES, MOST_SAMPLES).min(worst_samples.len());
+    let (worst, rest) = worst_samples.split_at(count / 2);
+    let weight = rest.len() as f64 / (count - worst.len()) as f64;
+    let typical = spread(rest.len(), count - worst.len()).into_iter().map(|at| (rest[at], weight));
+    let samples = Vec::from_iter(worst.iter().map(|&sample| (sample, 1.0)).chain(typical));
     let [exact, rounded] = [&model, &with_rounded_weights(&model, draft)?]
         .map(|model| Program::new(model, Rounding::Reference));
     exact.prepare(id)?;
@@ -87,11 +91,12 @@ pub fn measure(
     let bench = Bench { exact, rounded, part, sources, trials: &trials, progress };
     progress.begin("Ranking layers", samples.len() * trials.iter().map(Vec::len).sum::<usize>());
     let noises: Vec<_> =
-        samples.par_iter().with_max_len(1).map(|&sample| bench.run(sample)).collect();
+        samples.par_iter().with_max_len(1).map(|&(sample, _)| bench.run(sample)).collect();
     let noises = noises.into_iter().collect::<Result<Vec<_>>>()?;
     for &index in trials.iter().flatten() {
-        let total: f64 = noises.iter().map(|sample| sample[index]).sum();
-        sources[index].noise = (total * part.feed.len() as f64 / samples.len() as f64).min(1e6);
+        let weighted =
+            noises.iter().zip(&samples).map(|(noise, (_, weight))| noise[index] * weight);
+        sources[index].noise = weighted.sum::<f64>().min(1e6);
     }
     Ok(())
 }

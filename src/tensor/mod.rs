@@ -19,7 +19,7 @@ use smallvec::SmallVec;
 
 pub use element::Element;
 pub use pool::Pool;
-pub use store::{Store, map_file};
+pub use store::{Store, map_file, streamed};
 
 use crate::error::{Result, ensure, invalid, unsupported};
 use crate::numeric::packing;

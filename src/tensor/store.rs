@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytes::Bytes;
 use memmap2::{Mmap, MmapOptions};
@@ -10,6 +11,42 @@ use memmap2::{Mmap, MmapOptions};
 use super::pool::Buffer;
 use crate::error::{Context, Result, ensure};
 use crate::limits;
+
+/// The size from which the pages of a file are worth giving back.
+const LARGE_FILE: usize = 32 << 20;
+static LARGE_MAPS: Mutex<Vec<Weak<Mmap>>> = Mutex::new(Vec::new());
+
+struct MappedFile(Arc<Mmap>);
+
+impl AsRef<[u8]> for MappedFile {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// `bytes`, or a copy if they lie in a large mapped file, whose pages then leave the process. A
+/// stream through a file of any size so stays small.
+pub fn streamed(bytes: Bytes) -> Bytes {
+    let maps = LARGE_MAPS.lock().unwrap_or_else(PoisonError::into_inner);
+    let map = maps
+        .iter()
+        .filter_map(Weak::upgrade)
+        .find(|map| map.as_ptr_range().contains(&bytes.as_ptr()));
+    drop(maps);
+    let Some(map) = map else { return bytes };
+    let copy = Bytes::from_owner(Buffer::copy_of(&bytes)).slice(..bytes.len());
+    #[cfg(unix)]
+    {
+        // The system maps whole stretches around a page that is read, so give those back too.
+        const STRETCH: usize = 2 << 20;
+        let offset = bytes.as_ptr().addr() - map.as_ptr().addr();
+        let start = offset.saturating_sub(STRETCH);
+        let len = (offset + bytes.len() + STRETCH).min(map.len()) - start;
+        // SAFETY: the map is a read-only view of a file, so dropped pages come back unchanged.
+        unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) }.ok();
+    }
+    copy
+}
 
 /// The contents of a file: mapped if it is a regular one, read if it is a pipe.
 pub fn map_file(path: &Path) -> Result<Bytes> {
@@ -29,7 +66,13 @@ pub fn map_file(path: &Path) -> Result<Bytes> {
         }
         // SAFETY: the map is read-only, and this program replaces files by renaming, never in
         // place. Like every runtime that maps models, it trusts others not to truncate the file.
-        Ok(Bytes::from_owner(unsafe { Mmap::map(&file)? }))
+        let map = Arc::new(unsafe { Mmap::map(&file)? });
+        if map.len() >= LARGE_FILE {
+            let mut maps = LARGE_MAPS.lock().unwrap_or_else(PoisonError::into_inner);
+            maps.retain(|map| map.strong_count() > 0);
+            maps.push(Arc::downgrade(&map));
+        }
+        Ok(Bytes::from_owner(MappedFile(map)))
     };
     open().at(|| path.display())
 }
@@ -37,7 +80,7 @@ pub fn map_file(path: &Path) -> Result<Bytes> {
 /// Keeps new weights: on the heap up to a budget, and past it in a temporary file, whose pages the
 /// system can drop.
 #[derive(Default)]
-pub struct Store(std::sync::Mutex<Usage>);
+pub struct Store(Mutex<Usage>);
 
 #[derive(Default)]
 struct Usage {
@@ -54,7 +97,7 @@ impl Store {
         len: usize,
         pieces: impl IntoIterator<Item = P>,
     ) -> Result<Bytes> {
-        let lock = || self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut usage = lock();
         if len < 1 << 16 || usage.heap + len <= Self::HEAP_BUDGET {
             usage.heap += len;

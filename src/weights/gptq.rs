@@ -122,7 +122,11 @@ impl Band<'_> {
         if end - start <= SMALL {
             return vectorized(
                 #[inline(always)]
-                || (start..end).rev().for_each(|column| self.round_column(start, column)),
+                || {
+                    for column in (start..end).rev() {
+                        self.round_column(start, column);
+                    }
+                },
             );
         }
         let middle = start + ((end - start) / 2).next_multiple_of(SMALL);

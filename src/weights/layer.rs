@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 use half::f16;
+use half::vec::HalfFloatVecExt;
 
 use super::{Grid, Stored};
 use crate::calibrate::{Moments, Statistics};
@@ -12,7 +13,8 @@ use crate::ir::{Graph, Model, NodeKey, Quantization, Value};
 use crate::numeric::{Affine, packing};
 use crate::ops::{Compute, Granularity, LayerKind, Site, WeightType, Wiring};
 use crate::plan::{Encodings, Forms};
-use crate::tensor::Tensor;
+use crate::schema::TensorType;
+use crate::tensor::{Store, Tensor};
 
 /// Leaves an int32 accumulator room for the products beside the bias.
 const MOST_INT32_BIAS: f32 = (1 << 29) as f32;
@@ -37,8 +39,33 @@ pub struct PlannedLayer<'a> {
 /// Packed codes in the order of the file, and their scales row by row.
 #[derive(Clone)]
 pub struct Rounded {
-    pub data: Bytes,
-    pub scales: Vec<f32>,
+    data: Bytes,
+    scales: Scales,
+}
+
+#[derive(Clone)]
+enum Scales {
+    Listed(Vec<f32>),
+    /// As float16, with the block size.
+    Blocks(Bytes, usize),
+}
+
+impl Rounded {
+    /// `scales` has at least one for every row.
+    pub fn new(data: Bytes, mut scales: Vec<f32>, grid: Grid, store: &Store) -> Result<Self> {
+        let scales = match grid.granularity {
+            Granularity::Block(size) => {
+                let halves = Vec::<f16>::from_f32_slice(&scales);
+                Scales::Blocks(
+                    store.keep(2 * halves.len(), [bytemuck::cast_slice::<f16, u8>(&halves)])?,
+                    size,
+                )
+            }
+            Granularity::Tensor => Scales::Listed(scales.drain(..1).collect()),
+            Granularity::Channel => Scales::Listed(scales),
+        };
+        Ok(Self { data, scales })
+    }
 }
 
 impl<'a> PlannedLayer<'a> {
@@ -158,17 +185,22 @@ impl<'a> PlannedLayer<'a> {
         let source = self.source();
         let plain = Value::new(source.name.clone(), self.grid.dtype.dtype(), &source.shape);
         let value = Value { data: Some(rounded.data.clone()), ..plain };
-        let Granularity::Block(size) = self.grid.granularity else {
-            let axis = if rounded.scales.len() > 1 { self.wiring.axis } else { 0 };
-            return Ok(value
-                .quantized(Quantization::symmetric(rounded.scales.clone(), axis))
-                .into());
-        };
-        let halves = Vec::from_iter(rounded.scales.iter().copied().map(f16::from_f32));
-        let scales = Tensor::new(&[self.wiring.rows, self.wiring.columns() / size], &halves)?;
-        Ok(Stored {
-            value,
-            blocks: Some((Value::constant(format!("{}_scales", source.name), scales), size)),
+        Ok(match &rounded.scales {
+            Scales::Listed(scales) => {
+                let axis = if scales.len() > 1 { self.wiring.axis } else { 0 };
+                value.quantized(Quantization::symmetric(scales.clone(), axis)).into()
+            }
+            Scales::Blocks(data, size) => {
+                let (name, shape) = (
+                    format!("{}_scales", source.name),
+                    [self.wiring.rows, self.wiring.columns() / size],
+                );
+                let scales = Value {
+                    data: Some(data.clone()),
+                    ..Value::new(name, TensorType::FLOAT16, &shape)
+                };
+                Stored { value, blocks: Some((scales, *size)) }
+            }
         })
     }
 
@@ -181,12 +213,12 @@ impl<'a> PlannedLayer<'a> {
         Ok(parameters)
     }
 
-    fn bias(&self, bias: &[f32], weight_scales: &[f32]) -> Result<Value> {
+    fn bias(&self, bias: &[f32], weight_scales: &Scales) -> Result<Value> {
         let name: Cow<str> = match self.wiring.bias {
             Some(bias) => (*self.graph[bias].name).into(),
             None => format!("{}_bias", self.source().name).into(),
         };
-        let Some([input, _]) = self.ends else {
+        let (Some([input, _]), Scales::Listed(weight_scales)) = (self.ends, weight_scales) else {
             return Ok(Value::constant(name, Tensor::new(&[bias.len()], bias)?));
         };
         let scales = Vec::from_iter(weight_scales.iter().map(|scale| scale * input.scale));

@@ -137,10 +137,7 @@ fn round(layer: &PlannedLayer, emphasis: &[f32], least: &[f32], store: &Store) -
         "`{}` holds a NaN or an infinity",
         layer.source().name
     );
-    if grid.granularity == Granularity::Tensor {
-        scales.truncate(1);
-    }
-    Ok(Rounded { data, scales })
+    Rounded::new(data, scales, grid, store)
 }
 
 /// Where the scales of some rows come from.
