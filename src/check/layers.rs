@@ -2,9 +2,11 @@
 //!
 //! A layer's accumulated error is what it shows in an ordinary run. Its own error is what it shows
 //! when every earlier result is replaced by the reference's. A subgraph counts as one layer.
+//! Where the candidate's channels were rescaled, the reference's are rescaled to match.
 
 use std::collections::{HashMap, HashSet};
 
+use super::gains::GainFit;
 use super::metrics::Deviation;
 use super::scores::LayerScore;
 use crate::data::Slot;
@@ -27,6 +29,7 @@ struct Pair {
     node: NodeId,
     candidate: ValueId,
     reference: ValueId,
+    gains: Option<Vec<f32>>,
 }
 
 fn is_real(value: &Value) -> bool {
@@ -57,7 +60,7 @@ impl<'a> Pairing<'a> {
                 let Some(found) = found else { continue };
                 counterparts.insert(output, found);
                 if node.code != Op::DEQUANTIZE && is_real(&graph[output]) {
-                    layers.push(Pair { node: id, candidate: output, reference: found });
+                    layers.push(Pair { node: id, candidate: output, reference: found, gains: None });
                 }
             }
         }
@@ -68,6 +71,12 @@ impl<'a> Pairing<'a> {
 
     pub fn len(&self) -> usize {
         self.layers.len()
+    }
+
+    /// Adopts the gains that a [`Fitter`] found, and returns how many layers have some.
+    pub fn rescale(&mut self, fits: &[GainFit]) -> usize {
+        self.layers.iter_mut().zip(fits).for_each(|(pair, fit)| pair.gains = fit.gains());
+        self.layers.iter().filter(|pair| pair.gains.is_some()).count()
     }
 
     pub fn recorder(&self) -> Recorder<'_> {
@@ -147,6 +156,18 @@ impl Recorder<'_> {
         let deviations = vec![Deviation::default(); self.pairing.len()];
         Comparer { recorded: self, replaces, deviations }
     }
+
+    pub fn fitter<'a>(&'a self, fits: &'a mut [GainFit]) -> Fitter<'a> {
+        Fitter { recorded: self, fits }
+    }
+
+    /// The layer that a tensor of the candidate belongs to, and the reference's tensor.
+    fn find(&self, graph: GraphId, value: ValueId, tensor: &Tensor) -> Option<(usize, &Tensor)> {
+        let layer = *self.pairing.by_candidate.get(&value)?;
+        let want = self.tensors.get(&self.pairing.layers[layer].reference)?;
+        (graph == self.pairing.candidate.0 && want.shape() == tensor.shape())
+            .then_some((layer, want))
+    }
 }
 
 impl Observer for Recorder<'_> {
@@ -167,25 +188,53 @@ pub struct Comparer<'a> {
 
 impl Observer for Comparer<'_> {
     fn value(&mut self, graph: GraphId, value: ValueId, tensor: &mut Tensor) -> Result<()> {
-        let Recorder { pairing, tensors } = self.recorded;
-        let (id, candidate) = pairing.candidate;
-        if graph == id
-            && let Some(&layer) = pairing.by_candidate.get(&value)
-            && let Some(want) = tensors.get(&pairing.layers[layer].reference)
-            && want.shape() == tensor.shape()
-        {
-            let got = candidate.real(value, tensor.clone())?;
-            self.deviations[layer] += Deviation::between(want.cast(), got.cast());
-            let slot = Slot {
-                dtype: tensor.dtype(),
-                affine: candidate[value].affine(),
-                ..Slot::default()
-            };
-            // A tensor that holds infinities cannot be converted, and keeps its own values.
-            if let Some(Ok(exact)) = self.replaces.then(|| slot.convert(want.clone(), None)) {
-                *tensor = exact;
+        let Some((layer, want)) = self.recorded.find(graph, value, tensor) else { return Ok(()) };
+        let Pairing { candidate: (_, candidate), layers, .. } = self.recorded.pairing;
+        let want = rescaled(want, layers[layer].gains.as_deref());
+        let got = candidate.real(value, tensor.clone())?;
+        self.deviations[layer] += Deviation::between(want.cast(), got.cast());
+        if self.replaces {
+            overwrite(tensor, &candidate[value], want);
+        }
+        Ok(())
+    }
+}
+
+/// Fits each layer's gains. It replaces results too, so that earlier errors do not blur the fit.
+pub struct Fitter<'a> {
+    recorded: &'a Recorder<'a>,
+    fits: &'a mut [GainFit],
+}
+
+impl Observer for Fitter<'_> {
+    fn value(&mut self, graph: GraphId, value: ValueId, tensor: &mut Tensor) -> Result<()> {
+        let Some((layer, want)) = self.recorded.find(graph, value, tensor) else { return Ok(()) };
+        let Pairing { candidate: (_, candidate), reference: (_, reference), layers, .. } =
+            self.recorded.pairing;
+        // Nothing comes after an output that could undo a gain.
+        if !reference.outputs.contains(&layers[layer].reference) {
+            let (fit, got) = (&mut self.fits[layer], candidate.real(value, tensor.clone())?);
+            fit.add(want.shape().last().copied().unwrap_or(1), want.cast(), got.cast());
+            if !fit.is_undecided() {
+                overwrite(tensor, &candidate[value], rescaled(want, fit.gains().as_deref()));
             }
         }
         Ok(())
+    }
+}
+
+fn rescaled(reals: &Tensor, gains: Option<&[f32]>) -> Tensor {
+    let mut reals = reals.clone();
+    if let Some(gains) = gains {
+        reals.cast_mut::<f32>().iter_mut().zip(gains.iter().cycle()).for_each(|(x, g)| *x *= g);
+    }
+    reals
+}
+
+/// A tensor that should hold infinities cannot be converted, and keeps its own values.
+fn overwrite(tensor: &mut Tensor, value: &Value, reals: Tensor) {
+    let slot = Slot { dtype: tensor.dtype(), affine: value.affine(), ..Slot::default() };
+    if let Ok(exact) = slot.convert(reals, None) {
+        *tensor = exact;
     }
 }

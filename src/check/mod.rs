@@ -3,6 +3,7 @@
 //! It reads only the files, so it works on any tool's output and knows nothing of our plans.
 
 mod channels;
+mod gains;
 mod gates;
 mod layers;
 pub(crate) mod metrics;

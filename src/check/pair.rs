@@ -2,10 +2,12 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use super::gains::GainFit;
 use super::layers::Pairing;
 use super::metrics::Deviation;
 use super::outputs::{Scorer, Tally, Truth};
 use super::scores::{Check, SampleScore};
+use crate::calibrate::spread;
 use crate::error::{Context, Result, ensure, invalid};
 use crate::feed::{Feed, pair_ports, qualified_name};
 use crate::interpreter::{Observer, Program, Worker};
@@ -16,6 +18,7 @@ use crate::source::ModelFile;
 use crate::tensor::{Pool, Tensor};
 
 const WORST_SAMPLES: usize = 10;
+const GAIN_SAMPLES: usize = 16;
 
 /// One of the two models, with the samples as it takes them.
 pub struct Side<'a> {
@@ -87,8 +90,28 @@ impl<'a> Pair<'a> {
         Ok(Self { reference, candidate, outputs, layers })
     }
 
+    /// Looks for layers whose channels were rescaled, and returns how many there are.
+    fn fit_gains(&mut self) -> Result<usize> {
+        let Self { reference, candidate, layers: Some(pairing), .. } = self else { return Ok(0) };
+        let mut fits = vec![GainFit::default(); pairing.len()];
+        let [first, second] = &mut <[Worker; 2]>::default();
+        for index in spread(reference.feed.len(), GAIN_SAMPLES) {
+            let (stored, mut recorder) = (reference.feed.stored(index)?, pairing.recorder());
+            reference.run(first, index, reference.feed.converted(index, &stored)?, &mut recorder)?;
+            let inputs = candidate.feed.converted(index, &stored).map_err(|e| candidate.file.blame(e))?;
+            candidate.run(second, index, inputs, &mut recorder.fitter(&mut fits))?;
+        }
+        Ok(pairing.rescale(&fits))
+    }
+
     /// Adds this signature's scores to `check`.
-    pub fn compare(&self, check: &mut Check, progress: &dyn Progress) -> Result<()> {
+    pub fn compare(mut self, check: &mut Check, progress: &dyn Progress) -> Result<()> {
+        if let count @ 1.. = self.fit_gains()? {
+            check.notices.push(format!(
+                "the channels of {count} inner tensors were rescaled, as equalizing does; they are \
+                 compared after fitting a gain to each channel"
+            ));
+        }
         let Side { feed, program, .. } = &self.reference;
         let name =
             |at: usize| qualified_name(program.model(), &feed.entry, &feed.entry.outputs[at]);

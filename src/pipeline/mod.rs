@@ -6,6 +6,8 @@ mod refusal;
 mod samples;
 mod statistics;
 mod summary;
+#[cfg(test)]
+mod tests;
 
 use std::io::Write;
 use std::path::Path;
