@@ -60,7 +60,12 @@ impl<'a> Pairing<'a> {
                 let Some(found) = found else { continue };
                 counterparts.insert(output, found);
                 if node.code != Op::DEQUANTIZE && is_real(&graph[output]) {
-                    layers.push(Pair { node: id, candidate: output, reference: found, gains: None });
+                    layers.push(Pair {
+                        node: id,
+                        candidate: output,
+                        reference: found,
+                        gains: None,
+                    });
                 }
             }
         }
@@ -130,7 +135,10 @@ impl<'a> Search<'a> {
         source: Option<ValueId>,
     ) -> Option<ValueId> {
         let fits = |id: &ValueId| self.graph[*id].shape == value.shape && !self.taken.contains(id);
-        let by_name = self.names.get(&*value.name).copied().flatten().filter(fits);
+        // An output's codes yield their name to it, and add their type.
+        let suffix = format!("_{}", value.dtype).to_lowercase();
+        let names = [Some(&*value.name), value.name.strip_suffix(&suffix)].into_iter().flatten();
+        let by_name = names.filter_map(|name| *self.names.get(name)?).find(fits);
         let by_place = || {
             let readers = self.links.readers(source?).iter().map(|&reader| &self.graph[reader]);
             let alike = readers.filter(|reader| reader.code == node.code);

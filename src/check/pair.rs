@@ -97,8 +97,14 @@ impl<'a> Pair<'a> {
         let [first, second] = &mut <[Worker; 2]>::default();
         for index in spread(reference.feed.len(), GAIN_SAMPLES) {
             let (stored, mut recorder) = (reference.feed.stored(index)?, pairing.recorder());
-            reference.run(first, index, reference.feed.converted(index, &stored)?, &mut recorder)?;
-            let inputs = candidate.feed.converted(index, &stored).map_err(|e| candidate.file.blame(e))?;
+            reference.run(
+                first,
+                index,
+                reference.feed.converted(index, &stored)?,
+                &mut recorder,
+            )?;
+            let inputs =
+                candidate.feed.converted(index, &stored).map_err(|e| candidate.file.blame(e))?;
             candidate.run(second, index, inputs, &mut recorder.fitter(&mut fits))?;
         }
         Ok(pairing.rescale(&fits))

@@ -40,12 +40,14 @@ pub fn run(args: Args, console: &Console) -> Result<Status> {
         taken.push(path);
     }
     let quantized = quantize(&model, &data, &args.options, console)?;
+    // The report can fail, and must do so before anything is written.
+    let report = args.report.as_ref().map(|_| quantized.report(console)).transpose()?;
     quantized.save(&args.output)?;
     if let Some(path) = &args.save_recipe {
         write_atomically(path, |file| file.write_all(quantized.recipe().to_json().as_bytes()))?;
     }
-    if let Some(path) = &args.report {
-        let page = quantized.report(console)?.to_html();
+    if let Some((path, report)) = args.report.as_ref().zip(report) {
+        let page = report.to_html();
         write_atomically(path, |file| file.write_all(page.as_bytes()))?;
     }
     console.notices(&quantized.summary.notices);

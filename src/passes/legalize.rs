@@ -12,12 +12,17 @@ use crate::schema::{BuiltinOperator as Op, MulOptions};
 use crate::target::Target;
 
 /// Returns the factors by which some new values need more range than they will be seen to take.
-pub fn legalize(model: &mut Model, target: Target) -> Result<BTreeMap<ValueKey, f32>> {
+pub fn legalize(
+    model: &mut Model,
+    target: Target,
+    integer_only: bool,
+) -> Result<BTreeMap<ValueKey, f32>> {
     inline_composites(model)?;
     let mut headroom = BTreeMap::new();
     for (index, graph) in model.graphs.iter_mut().enumerate() {
         let links = graph.links();
-        graph.rewrite(|graph, at| rewrite(graph, &links, at, target).map(|()| true))?;
+        graph
+            .rewrite(|graph, at| rewrite(graph, &links, at, target, integer_only).map(|()| true))?;
         prune(graph);
         let mut norms = HashMap::<NodeId, Norm>::from_iter(
             norms(graph, &graph.links()).into_iter().map(|norm| (norm.root, norm)),
@@ -38,7 +43,13 @@ pub fn legalize(model: &mut Model, target: Target) -> Result<BTreeMap<ValueKey, 
     Ok(headroom)
 }
 
-fn rewrite(graph: &mut Graph, links: &Links, at: NodeId, target: Target) -> Result<()> {
+fn rewrite(
+    graph: &mut Graph,
+    links: &Links,
+    at: NodeId,
+    target: Target,
+    integer_only: bool,
+) -> Result<()> {
     let old = graph[at].clone();
     let (inputs, &[y]) = (Vec::from_iter(old.operands()), &old.outputs[..]) else { return Ok(()) };
     if !graph[y].is_float() {
@@ -79,6 +90,7 @@ fn rewrite(graph: &mut Graph, links: &Links, at: NodeId, target: Target) -> Resu
                 Some((Op::SQRT, Some(square))) => {
                     product(x, apply(graph, Op::RSQRT, &[square], divisor, "_inverse"))
                 }
+                _ if integer_only => product(x, reciprocal(graph, divisor, y)),
                 _ => old,
             }
         }
@@ -103,6 +115,21 @@ fn rewrite(graph: &mut Graph, links: &Links, at: NodeId, target: Target) -> Resu
         _ => old,
     };
     Ok(())
+}
+
+/// `1 / d` as `d / |d|^2`, as RSQRT is the only operator that divides correctly in integers. The new
+/// values are named after `owner`.
+fn reciprocal(graph: &mut Graph, d: ValueId, owner: ValueId) -> ValueId {
+    let mut step = |code, inputs: &[ValueId], suffix: &str| {
+        let output = apply(graph, code, inputs, d, "");
+        graph[output].name = format!("{}{suffix}", graph[owner].name).into();
+        output
+    };
+    let size = step(Op::ABS, &[d], "_divisor_size");
+    let root = step(Op::RSQRT, &[size], "_divisor_root");
+    let inverse = step(Op::MUL, &[root, root], "_inverse_size");
+    let sign = step(Op::MUL, &[d, inverse], "_divisor_sign");
+    step(Op::MUL, &[sign, inverse], "_reciprocal")
 }
 
 fn open_axes(graph: &Graph, value: ValueId) -> usize {

@@ -8,6 +8,7 @@ use super::requantize::requantize;
 use crate::calibrate::{Profile, Statistics};
 use crate::error::{Context, Result};
 use crate::ir::{Graph, GraphId, Model, NodeId, ValueId};
+use crate::numeric::Affine;
 use crate::ops::{self, Compute, Form, Granularity, LayerKind, WeightType, Wiring};
 use crate::plan::{Encodings, Forms};
 use crate::schema::{
@@ -109,6 +110,10 @@ impl Lowering<'_> {
         form: Form,
         wiring: Option<Wiring>,
     ) -> Result<bool> {
+        if graph[at].code == Op::CAST && form.compute.is_integer() {
+            cast_to_codes(graph, at);
+            return Ok(false);
+        }
         let lower_state = ops::descriptor(&graph[at]).and_then(|descriptor| descriptor.lower_state);
         if let Some(lower_state) = lower_state.filter(|_| form.compute != Compute::Float) {
             lower_state(graph, at, form.compute, &|state| {
@@ -160,6 +165,16 @@ fn adapt_options(graph: &mut Graph, at: NodeId, compute: Compute) {
         }
         _ => {}
     }
+}
+
+/// CAST ignores scales, so it writes codes with a scale of 1, and a QUANTIZE takes it from there.
+fn cast_to_codes(graph: &mut Graph, at: NodeId) {
+    let output = graph[at].outputs[0];
+    let whole = graph[output].sibling("_whole", TensorType::INT32).quantized(Affine::new(1.0, 0));
+    let whole = graph.add_value(whole);
+    (graph[at].outputs[0], graph[at].options) = (whole, BuiltinOptions::default());
+    graph.order.push(at);
+    graph.push(node(Op::QUANTIZE, &[whole], output));
 }
 
 /// XNNPACK takes int4 weights in dense layers only.

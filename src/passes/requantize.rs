@@ -1,11 +1,11 @@
-//! Shortens every chain of conversions to at most one operator.
+//! Shortens every chain of conversions to one operator, where one will do.
 //!
 //! A DEQUANTIZE and the QUANTIZE after it cancel if their parameters agree, and otherwise become one
 //! requantizing step. Equal conversions are made once, and those of constants are made now.
 
 use std::collections::HashMap;
 
-use super::edit::{prune, rename};
+use super::edit::{node, prune, rename};
 use crate::error::Result;
 use crate::ir::{Graph, Value, ValueId};
 use crate::kernels::lanes;
@@ -35,12 +35,8 @@ pub fn requantize(graph: &mut Graph) -> Result<()> {
             return Ok(true);
         };
         let dtype = graph[output].dtype;
-        // No runtime converts between int16 and uint8 in one step.
-        let converts = |codes: &ValueId| {
-            let types = [graph[*codes].dtype, dtype];
-            !(types.contains(&TensorType::INT16) && types.contains(&TensorType::UINT8))
-        };
-        input = codes_of.get(&input).copied().filter(converts).unwrap_or(input);
+        input = codes_of.get(&input).copied().unwrap_or(input);
+        input = by_way_of_int8(graph, input, output).unwrap_or(input);
         graph[at].inputs[0] = Some(input);
         let conversion = (input, dtype, wanted.scale.to_bits(), wanted.zero_point);
         let is_identity = graph[input].dtype == dtype && graph[input].affine() == Some(wanted);
@@ -71,6 +67,21 @@ pub fn requantize(graph: &mut Graph) -> Result<()> {
     rename(graph, &replaced.iter().map(|(&old, new)| (old, last(new))).collect());
     prune(graph);
     Ok(())
+}
+
+/// No runtime converts between int16 and uint8 in one step. Returns the int8 value between them.
+fn by_way_of_int8(graph: &mut Graph, input: ValueId, output: ValueId) -> Option<ValueId> {
+    let unsigned = match (graph[input].dtype, graph[output].dtype) {
+        (TensorType::UINT8, TensorType::INT16) => &graph[input],
+        (TensorType::INT16, TensorType::UINT8) => &graph[output],
+        _ => return None,
+    };
+    let Affine { scale, zero_point } = unsigned.affine()?;
+    let signed =
+        unsigned.sibling("", TensorType::INT8).quantized(Affine::new(scale, zero_point - 128));
+    let signed = graph.add_value(signed);
+    graph.push(node(Op::QUANTIZE, &[input], signed));
+    Some(signed)
 }
 
 fn is_activation(value: &Value) -> bool {

@@ -131,7 +131,7 @@ impl Job<'_> {
         };
         simplify(&mut model, how, &Store::default())?;
         let headroom = if options.is_static() {
-            legalize(&mut model, options.target)?
+            legalize(&mut model, options.target, options.is_integer_only())?
         } else {
             BTreeMap::new()
         };

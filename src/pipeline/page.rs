@@ -1,7 +1,7 @@
 //! The web page about a finished job.
 
 use super::job::Outcome;
-use super::{Basis, Quantized};
+use super::{Basis, Part, Quantized};
 use crate::calibrate::{Calibrator, Request};
 use crate::check::{CheckOptions, check_feeds};
 use crate::error::{Result, unsupported};
@@ -18,12 +18,9 @@ impl Quantized {
     ///
     /// If the samples can no longer be read, or the file is a bundle.
     pub fn report(&self, progress: &dyn Progress) -> Result<Report> {
-        let [part] = &self.parts[..] else {
+        let [part @ Part { section: None, .. }] = &self.parts[..] else {
             return Err(unsupported!("a report covers one model, not a bundle"));
         };
-        part.section
-            .as_ref()
-            .map_or(Ok(()), |_| Err(unsupported!("a report covers one model, not a bundle")))?;
         let (file, summary) = (self.to_file(), &self.summary);
         let mut report = Report::new(&self.original, &file)?;
         report.warnings.clone_from(&summary.warnings);

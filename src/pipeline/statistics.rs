@@ -48,7 +48,7 @@ pub fn calibrate(file: &ModelFile, data: &Data, progress: &dyn Progress) -> Resu
         Simplification { least_bits: 0, float_lookups: false },
         &Store::default(),
     )?;
-    legalize(&mut model, Target::Micro)?;
+    legalize(&mut model, Target::Micro, true)?;
     let (mut notices, mut warnings) = (Vec::new(), Vec::new());
     let feeds = Vec::from_iter(feeds.iter().map(|feed| feed.screened(&mut notices, &mut warnings)));
     let samples = feeds.iter().map(|feed| feed.len()).sum();

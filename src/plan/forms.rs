@@ -74,6 +74,7 @@ impl<'a> Planner<'a> {
         } else if self.policy.activations == Activations::Auto {
             let roots = Vec::from_iter(norms(graph, &links).iter().map(|norm| norm.root));
             marks.mark_up_to_layers(&roots, &Reason::Norm);
+            marks.mark_divisions();
         }
         let (marks, mut behind) = (marks.reasons, vec![None; graph.node_count()]);
         for (at, node) in graph.nodes() {

@@ -1,5 +1,7 @@
 //! Recognises, from the graph alone, what int8 activations are known to ruin.
 
+use std::collections::HashSet;
+
 use super::{Reason, real_inputs, real_outputs};
 use crate::interpreter::is_control_flow;
 use crate::ir::{Graph, Links, Node, NodeId, ValueId};
@@ -138,14 +140,17 @@ impl<'a> Marks<'a> {
 
     /// Marks all between `seeds` and the layers around them, and returns those layers.
     pub fn mark_up_to_layers(&mut self, seeds: &[NodeId], reason: &Reason) -> Vec<NodeId> {
-        let mut layers = Vec::new();
-        for direction in [Direction::Upstream, Direction::Downstream] {
-            let [inside, border] =
-                self.region(seeds, direction, |node| !has_weights(self.graph, node));
-            self.mark(&inside, reason);
-            layers.extend(border);
-        }
-        layers
+        let graph = self.graph;
+        let open = |node: &Node| !has_weights(graph, node);
+        let [before, writers] = self.region(seeds, Direction::Upstream, open);
+        let [after, readers] = self.region(seeds, Direction::Downstream, open);
+        // Branches that pass the seeds by, such as the centring in a norm.
+        let [mut beside, _] = self.region(&before, Direction::Downstream, open);
+        let [sources, _] = self.region(&after, Direction::Upstream, open);
+        let sources = HashSet::<_>::from_iter(sources);
+        beside.retain(|id| sources.contains(id));
+        self.mark(&[before, beside, after].concat(), reason);
+        [writers, readers].concat()
     }
 
     /// Norms and attention. A static layer beside them would have to round its input and output
@@ -224,6 +229,16 @@ impl<'a> Marks<'a> {
             nodes.retain(|id| is_tail[id.index()]);
             self.mark(&nodes, &Reason::Tail);
         }
+    }
+
+    /// The reciprocals that stand in for divisions, whose values span the square of a range.
+    pub fn mark_divisions(&mut self) {
+        let (graph, links) = (self.graph, self.links);
+        let is_size = |input| links.producer(input).is_some_and(|id| graph[id].code == Op::ABS);
+        let is_root = |node: &Node| node.code == Op::RSQRT && node.operands().any(is_size);
+        let roots =
+            Vec::from_iter(graph.nodes().filter(|(_, node)| is_root(node)).map(|(id, _)| id));
+        self.mark_up_to_layers(&roots, &Reason::Fragile("it is part of a division"));
     }
 
     pub fn mark_fragile(&mut self) {

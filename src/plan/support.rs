@@ -2,11 +2,11 @@
 
 use super::Reason;
 use crate::interpreter::is_control_flow;
-use crate::ir::{Graph, Node, ValueId};
+use crate::ir::{Graph, Node, Value, ValueId};
 use crate::ops::{
     self, Compute, Descriptor, Form, Granularity, LayerForm, LayerKind, Site, WeightType, Wiring,
 };
-use crate::schema::ActivationFunctionType as Activation;
+use crate::schema::{ActivationFunctionType as Activation, BuiltinOperator as Op, TensorType};
 use crate::target::{Backends, Target};
 
 /// What a scale and a zero point take in a file.
@@ -54,6 +54,9 @@ pub fn settle(site: &Site, target: Target, wanted: Form) -> Result<Form, Reason>
     let needed = needed.unwrap_or(target.backends());
     let wiring = Wiring::of(site.graph, site.node);
     if wanted.compute.is_integer() {
+        if casts_integers(site) {
+            return Ok(Form { weights: None, ..wanted });
+        }
         check_integer(site, descriptor, wiring, wanted.compute, needed)?;
     }
     let compresses = target == Target::Litert;
@@ -77,6 +80,14 @@ pub fn settle(site: &Site, target: Target, wanted: Form) -> Result<Form, Reason>
         _ => return Err(Reason::NoKernel),
     };
     Ok(Form { compute: wanted.compute, weights })
+}
+
+/// Whether the node makes floats of integers or booleans, which are codes with a scale of 1.
+fn casts_integers(site: &Site) -> bool {
+    let is_whole = |input: &Value| {
+        input.dtype.codes().is_some() || matches!(input.dtype, TensorType::BOOL | TensorType::INT64)
+    };
+    site.node.code == Op::CAST && site.input(0).is_ok_and(is_whole)
 }
 
 fn check_integer(

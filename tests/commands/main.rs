@@ -1,11 +1,14 @@
 //! The command line as users call it, on the digits model.
 
+mod bundle;
 mod check;
 mod data;
 mod inspect;
 mod manual;
 mod output;
+mod quantize;
 mod report;
+mod statistics;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -21,7 +24,7 @@ impl Desk {
     fn new() -> Self {
         let desk = Self(tempfile::tempdir().unwrap());
         let digits = Path::new(env!("CARGO_MANIFEST_DIR")).join("models/digits");
-        for name in ["model.tflite", "test.npz", "labels.npy"] {
+        for name in ["model.tflite", "calibration.npz", "test.npz", "labels.npy"] {
             std::fs::copy(digits.join(name), desk.path(name)).unwrap();
         }
         desk

@@ -6,7 +6,7 @@ use crate::schema::{BatchMatMulOptions, TensorType as T};
 
 #[test]
 fn scores_survive_beside_boxes_in_pixels() {
-    let (mut net, x) = Net::with_input(&[1, 6, 16]);
+    let (mut net, x) = Net::with_input(&[1, 12, 16]);
     let hidden = net.dense_relu(x, 32);
     let (offsets, logits) = (net.dense(hidden, 4), net.dense(hidden, 3));
     let boxes = net.op_scalar(Op::MUL, offsets, 500.0);

@@ -28,7 +28,8 @@ fn grow(net: &mut Net, earlier: &[ValueId]) -> ValueId {
             net.op(code, &[x, other])
         }
         7 => {
-            let (code, constant) = (any(net, &[Op::ADD, Op::SUB, Op::MUL]), net.noise(&[width], 1.0));
+            let (code, constant) =
+                (any(net, &[Op::ADD, Op::SUB, Op::MUL]), net.noise(&[width], 1.0));
             net.op(code, &[x, constant])
         }
         8 if width <= 32 => net.concat(&[x, other]),
@@ -65,7 +66,9 @@ fn options(rng: &mut Rng) -> Options {
     use {Activations as A, WeightType as W};
     let draw = |_| Options {
         weights: rng.choice([None, None, None, Some(W::Int4), Some(W::Fp16)]).unwrap(),
-        activations: rng.choice([A::Auto, A::Auto, A::Int8, A::Int16, A::Dynamic, A::Float]).unwrap(),
+        activations: rng
+            .choice([A::Auto, A::Auto, A::Int8, A::Int16, A::Dynamic, A::Float])
+            .unwrap(),
         block_size: rng.bool().then_some(32),
         per_tensor: rng.u8(..5) == 0,
         target: rng.choice([Target::Litert, Target::Litert, Target::Micro]).unwrap(),

@@ -110,7 +110,7 @@ impl Case {
 
     #[track_caller]
     fn quantize(&self, options: &Options) -> Written<'_> {
-        self.quantize_on(&self.data(1, 64), options)
+        self.quantize_on(&self.data(1, 256), options)
     }
 
     #[track_caller]

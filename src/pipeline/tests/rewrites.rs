@@ -28,7 +28,7 @@ fn simplified(model: &mut Model) {
 }
 
 fn legalized(model: &mut Model) {
-    legalize(model, Target::Micro).unwrap();
+    legalize(model, Target::Micro, true).unwrap();
 }
 
 fn then(net: &mut Net, x: ValueId, codes: &[Op]) -> ValueId {
@@ -85,7 +85,8 @@ fn operators_take_their_one_form() {
 
 #[test]
 fn operators_without_integer_kernels_are_replaced() {
-    let cases: [(Build, _); 9] = [
+    let cases: [(Build, _); 10] = [
+        (|net, x| then(net, x, &[Op::DIV]), "ABS RSQRT MUL MUL MUL MUL"),
         (|net, x| net.op(Op::SQUARE, &[x]), "MUL"),
         (|net, x| net.op_scalar(Op::POW, x, 2.0), "MUL"),
         (|net, x| net.op(Op::NEG, &[x]), "MUL"),

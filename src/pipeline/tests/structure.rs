@@ -2,9 +2,9 @@
 
 use super::net::{Net, perceptron, signed};
 use super::*;
-use crate::ir::{Metadata, ValueId};
+use crate::ir::{Metadata, Model, ValueId};
 use crate::schema::{TensorType as T, *};
-use crate::{RunOptions, run};
+use crate::{RunOptions, Tensor, run};
 
 #[test]
 fn every_kind_of_convolution_has_a_scale_for_each_output_channel() {
@@ -82,7 +82,8 @@ fn a_loop_is_calibrated_over_all_its_turns() {
     let goes_on = condition.typed(Op::LESS, &[turn, turns], T::BOOL, &[1]);
     let (mut body, [turn, state]) = inside(2);
     let (one, change) = (body.ints(&[1]), body.dense(state, 16));
-    let next = [body.typed(Op::ADD, &[turn, one], T::INT32, &[1]), body.op(Op::ADD, &[state, change])];
+    let next =
+        [body.typed(Op::ADD, &[turn, one], T::INT32, &[1]), body.op(Op::ADD, &[state, change])];
     let (mut net, x) = Net::with_input(&[1, 16]);
     let start = [net.ints(&[0]), net.dense(x, 16)];
     let end = net.call(Op::WHILE, &start, &start);
