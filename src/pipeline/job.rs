@@ -135,7 +135,7 @@ impl Job<'_> {
         } else {
             BTreeMap::new()
         };
-        let mut policy = Policy { headroom, ..Policy::new(options, &model)? };
+        let mut policy = Policy { headroom, ..Policy::new(options, self.source, &model)? };
         if let Some(resolution) = resolution {
             for (key, form) in resolution.forms {
                 policy.fixed.entry(key).or_insert(Choice::because(form, Reason::Recipe));

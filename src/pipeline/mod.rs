@@ -128,7 +128,7 @@ fn quantize_bundle(
     if let Some(error) = misfit.filter(|_| models.iter().all(|model| model.4.is_empty())) {
         return Err(error);
     }
-    ensure!(!models.is_empty(), "the bundle holds no TFLite model to quantize");
+    ensure!(!models.is_empty(), "the bundle holds no TFLite model, or none that the recipe is for");
     ensure!(
         models.len() == 1 || options.max_size.is_none(),
         "--max-size cannot be shared out among the bundle's {} models",

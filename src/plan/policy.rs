@@ -31,7 +31,8 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn new(options: &Options, model: &Model) -> Result<Self> {
+    /// `model` is the simplified `source`.
+    pub fn new(options: &Options, source: &Model, model: &Model) -> Result<Self> {
         let searches_down = options.has_budget() && options.target != Target::EthosU;
         let weights = if searches_down { WeightType::Int4 } else { WeightType::Int8 };
         let weights = options.weights.unwrap_or(weights);
@@ -55,7 +56,7 @@ impl Policy {
             },
             io: options.io.unwrap_or(Io::both(borders)),
             method: options.ranges,
-            fixed: kept_float(&options.keep_float, model)?,
+            fixed: kept_float(&options.keep_float, [source, model])?,
             ranges: named_ranges(&options.range, model)?,
             headroom: BTreeMap::new(),
         })
@@ -85,12 +86,13 @@ impl Policy {
     }
 }
 
-fn kept_float(patterns: &[String], model: &Model) -> Result<BTreeMap<NodeKey, Choice>> {
+/// A layer answers to its name in the file, and to that of an activation that was fused into it.
+fn kept_float(patterns: &[String], models: [&Model; 2]) -> Result<BTreeMap<NodeKey, Choice>> {
     let mut fixed = BTreeMap::new();
     for pattern in patterns {
         let blame = |error| invalid!("--keep-float `{pattern}`: {error}");
         let (regex, mut matched) = (Regex::new(pattern).map_err(blame)?, false);
-        for (id, graph) in model.graphs() {
+        for (id, graph) in models.into_iter().flat_map(Model::graphs) {
             for (at, node) in graph.nodes() {
                 if regex.is_match(graph.name_of(node)).map_err(blame)? {
                     fixed.insert((id, at), Choice::because(Form::FLOAT, Reason::KeptByUser));

@@ -15,12 +15,16 @@ fn desk() -> Desk {
             builder.end_table(start)
         }};
     }
+    let (key, text) = (builder.create_string("model_type"), builder.create_string("tf_lite_aux"));
+    let value = table!(0: text);
+    let item = table!(0: key, 1: 9_u8, 2: value);
+    let items = builder.create_vector(&[item]);
     let mut body = Vec::new();
     let sections = [(3_u8, &desk.read("model.tflite")[..]), (4, TOKENIZER)].map(|(kind, bytes)| {
         body.resize(body.len().next_multiple_of(ALIGNMENT), 0);
         let begin = (ALIGNMENT + body.len()) as u64;
         body.extend(bytes);
-        table!(1: begin, 2: begin + bytes.len() as u64, 3: kind)
+        table!(0: items, 1: begin, 2: begin + bytes.len() as u64, 3: kind)
     });
     let sections = builder.create_vector(&sections);
     let listing = table!(0: sections);

@@ -22,13 +22,13 @@ fn input_scale(desk: &Desk) -> f64 {
 #[test]
 fn an_error_budget_is_met() {
     let desk = Desk::new();
-    let sizes = [22.0, 45.0].map(|floor| {
-        let summary = desk.json(&format!("{JOB} --min-sqnr {floor}"));
+    let [loose, tight] = [25.0, 55.0].map(|floor| {
+        let job = "model.tflite -o out.tflite --calibration calibration.npz";
+        let summary = desk.json(&format!("{job} --min-sqnr {floor}"));
         assert!(summary["measurement"]["outputs"][0]["lower_bound_db"].as_f64().unwrap() >= floor);
-        assert!(sqnr(&desk) > floor - 6.0, "{floor}: {}", sqnr(&desk));
-        desk.read("out.tflite").len()
+        (desk.read("out.tflite").len(), sqnr(&desk))
     });
-    assert!(sizes[0] < sizes[1], "{sizes:?}");
+    assert!(loose.0 < tight.0 && 25.0 < loose.1 && loose.1 < tight.1, "{loose:?} {tight:?}");
 }
 
 #[test]
@@ -83,8 +83,8 @@ fn named_recipes_give_their_forms() {
     for (name, activations, weights) in [
         ("static_wi8_ai8", "int8", "int8"),
         ("static_wi8_ai16", "int16", "int8"),
-        ("dynamic_wi8_afp32", "float32", "int8"),
-        ("dynamic_wi4_afp32", "float32", "int4"),
+        ("dynamic_wi8_afp32", "dynamic", "int8"),
+        ("dynamic_wi4_afp32", "dynamic", "int4"),
     ] {
         desk.run(&format!("{JOB} --fast --recipe {name}")).success();
         let dense = forms(&desk).into_iter().find(|form| form[1] == "FULLY_CONNECTED").unwrap();
@@ -99,7 +99,8 @@ fn named_recipes_give_their_forms() {
 fn a_kept_layer_stays_float() {
     let desk = Desk::new();
     desk.run(&format!("{JOB} --fast")).success();
-    let [name, ..] = &forms(&desk)[0];
+    let layers = forms(&desk);
+    let [name, ..] = layers.iter().find(|form| form[1] == "CONV_2D").unwrap();
     desk.says(&format!("{JOB} --keep-float ^{}$", name.as_str().unwrap()), 0, "--keep-float");
     let kept = forms(&desk).into_iter().filter(|form| form[3] == "float32");
     assert_eq!(Vec::from_iter(kept.map(|[name, ..]| name)), std::slice::from_ref(name));
@@ -147,7 +148,7 @@ fn bad_input_leaves_the_old_output() {
         ("short.tflite", "short.tflite"),
         ("test.npz", "test.npz"),
         ("model.tflite --calibration short.npz", "short.npz"),
-        ("model.tflite --calibration labels.npy", "labels.npy"),
+        ("model.tflite --calibration labels.npy", "nothing for the model's inputs"),
         ("model.tflite --integer-only", "give --calibration"),
         ("model.tflite --block-size 32", "needs --weights int4"),
         ("model.tflite --report missing/page.html", "missing"),

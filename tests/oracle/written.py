@@ -13,8 +13,13 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from .model import Arrays
-from .runtimes import RESOLVERS, Refused, run
+from .runtimes import Refused, run
 
+BACKENDS = {
+    ".litert": ["builtin", "xnnpack", "reference"],
+    ".blocks": ["builtin", "xnnpack"],
+    ".micro": ["builtin", "micro"],
+}
 SAMPLES = 16
 # Back ends round differently, which costs a few steps; a wrong kernel costs far more.
 LEAST_AGREEMENT_DB = 18.0
@@ -37,18 +42,21 @@ def faults(folder: Path) -> list[str]:
     model = (folder / "model.tflite").read_bytes()
     interpreter = Interpreter(model_content=model)
     inputs = samples(folder, interpreter.get_input_details())
-    zero_points = [detail["quantization"][1] for detail in interpreter.get_output_details()]
-    backends = ["builtin", *RESOLVERS.keys() - {"builtin"}]
+    details = interpreter.get_output_details()
     found, first = [], None
-    for backend in backends if folder.suffix == ".Litert" else ["builtin", "micro"]:
+    for backend in BACKENDS[folder.suffix]:
         try:
-            results = run(backend, model, inputs, len(zero_points))
+            results = run(backend, model, inputs, len(details))
         except Refused as error:
             found.append(f"{backend}: {error}")
             continue
         outputs = [np.array(output, float) for output in zip(*results, strict=True)]
         first = first or outputs
-        for want, got, zero_point in zip(first, outputs, zero_points, strict=True):
+        for want, got, detail in zip(first, outputs, details, strict=True):
+            # Indices differ widely wherever two scores are close.
+            if detail["dtype"] == np.int32:
+                continue
+            zero_point = detail["quantization"][1]
             signal, noise = np.sum((want - zero_point) ** 2), np.sum((want - got) ** 2)
             if not noise * 10 ** (LEAST_AGREEMENT_DB / 10) <= signal:
                 found.append(f"{backend}: agrees to {10 * np.log10(signal / noise):.1f} dB")

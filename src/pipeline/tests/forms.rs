@@ -48,6 +48,15 @@ fn per_tensor_weights_have_one_scale() {
 }
 
 #[test]
+fn a_layer_is_kept_float_by_its_own_name_or_that_of_its_activation() {
+    let case = Case::new(perceptron());
+    for name in ["FULLY_CONNECTED_0", "RELU_0"] {
+        let written = case.quantize(&Options { keep_float: vec![name.into()], ..auto() });
+        assert_eq!(written.types(Op::FULLY_CONNECTED, 1), [T::FLOAT32, T::INT8]);
+    }
+}
+
+#[test]
 fn blocks_fall_back_where_they_do_not_divide_a_row() {
     let (mut net, x) = Net::with_input(&[1, 128]);
     let y = [96, 100, 64].into_iter().fold(x, |x, rows| net.dense_relu(x, rows));

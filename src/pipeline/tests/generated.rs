@@ -3,7 +3,9 @@
 use super::net::Net;
 use super::*;
 use crate::ir::ValueId;
+use crate::schema::{BatchMatMulOptions, ResizeBilinearOptions};
 
+/// `QUANTIZE_SEEDS` asks for a longer search.
 const SEEDS: u64 = 150;
 
 /// Adds an operator, or a small pattern, that reads some of `earlier`.
@@ -13,7 +15,7 @@ fn grow(net: &mut Net, earlier: &[ValueId]) -> ValueId {
     let other = *net.rng.choice(alike).unwrap();
     let (side, width, rows) = (net.shape(x)[1], net.width(x), 8 << net.rng.usize(..3));
     let any = |net: &mut Net, codes: &[Op]| *net.rng.choice(codes).unwrap();
-    match net.rng.usize(..15) {
+    match net.rng.usize(..24) {
         0 => net.conv(x, rows, 3, 1),
         1 => net.conv(x, rows, 1, 1),
         2 => net.depthwise(x, 1, 1),
@@ -42,6 +44,42 @@ fn grow(net: &mut Net, earlier: &[ValueId]) -> ValueId {
         12 => {
             let code = any(net, &[Op::SQUARE, Op::NEG, Op::ABS, Op::GELU, Op::SOFTMAX]);
             net.op(code, &[x])
+        }
+        13 if side < 8 => {
+            let margins = net.constant(&[4, 2], &[0, 0, 1, 1, 1, 1, 0, 0]);
+            net.shaped(Op::PAD, &[x, margins], &[1, side + 2, side + 2, width])
+        }
+        14 => {
+            let order = net.ints(&[0, 2, 1, 3]);
+            net.op(Op::TRANSPOSE, &[x, order])
+        }
+        15 if width >= 16 => {
+            let (start, size) = (net.ints(&[0, 0, 0, 4]), net.ints(&[-1, -1, -1, 8]));
+            net.shaped(Op::SLICE, &[x, start, size], &net.widened(x, 8))
+        }
+        16 => {
+            let code = any(net, &[Op::MEAN, Op::SUM]);
+            let reduced = net.reduce(code, x);
+            net.op(Op::ADD, &[x, reduced])
+        }
+        17 => {
+            net.shaped(Op::BATCH_MATMUL, &[x, other], &net.widened(x, side));
+            let scores = net.with(BatchMatMulOptions { adj_y: true, ..Default::default() });
+            net.shaped(Op::BATCH_MATMUL, &[scores, other], &net.shape(x))
+        }
+        18 => {
+            let is_larger = net.typed(Op::GREATER, &[x, other], TensorType::BOOL, &net.shape(x));
+            net.op(Op::SELECT_V2, &[is_larger, x, other])
+        }
+        19 => {
+            let gate = net.op(Op::LOGISTIC, &[other]);
+            let divisor = net.op_scalar(Op::ADD, gate, 0.5);
+            net.op(Op::DIV, &[x, divisor])
+        }
+        20 if side < 8 => {
+            let size = net.ints(&[2 * side as i32; 2]);
+            net.shaped(Op::RESIZE_BILINEAR, &[x, size], &[1, 2 * side, 2 * side, width]);
+            net.with(ResizeBilinearOptions::default())
         }
         _ => {
             let code = any(net, &[Op::RELU, Op::RELU6, Op::TANH, Op::LOGISTIC, Op::HARD_SWISH]);
@@ -75,6 +113,7 @@ fn options(rng: &mut Rng) -> Options {
         integer_only: rng.u8(..3) == 0,
         io: rng.choice(["", "", "float", "int8", "uint8", "int16"]).unwrap().parse().ok(),
         fast: rng.bool(),
+        max_size: (rng.u8(..8) == 0).then_some(crate::ByteSize(1 << 20)),
         ranges: rng.choice(["", "", "", "minmax", "mse", "percentile"]).unwrap().parse().ok(),
         ..auto()
     };
@@ -102,6 +141,7 @@ fn generated_models_stay_near_their_originals() {
         let kinds = Vec::from_iter(case.source.graphs[0].nodes().map(|(_, node)| node.kind()));
         Some(format!("seed {seed}: {fault}\n  {}\n  {options:?}", kinds.join(" ")))
     };
-    let faults = Vec::from_iter((0..SEEDS).filter_map(fault));
+    let seeds = std::env::var("QUANTIZE_SEEDS").map_or(SEEDS, |count| count.parse().unwrap());
+    let faults = Vec::from_iter((0..seeds).filter_map(fault));
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }

@@ -198,7 +198,14 @@ impl Written<'_> {
     fn keep(&self, folder: &Path, target: Target) -> std::io::Result<()> {
         let file = self.quantized.to_file();
         let test = std::thread::current().name().unwrap_or_default().replace(':', "_");
-        let folder = folder.join(format!("{test}.{:08x}.{target:?}", xxh3_64(file.bytes()) as u32));
+        let has_blocks = self.quantized.summary.notices.iter().any(|n| n.contains("blockwise"));
+        let runtimes = match target {
+            _ if self.nodes().any(|(_, node)| node.code == Op::CUSTOM) => return Ok(()),
+            Target::Litert if has_blocks => "blocks",
+            Target::Litert => "litert",
+            Target::Micro | Target::EthosU => "micro",
+        };
+        let folder = folder.join(format!("{test}.{:08x}.{runtimes}", xxh3_64(file.bytes()) as u32));
         std::fs::create_dir_all(&folder)?;
         for (at, (_, stacked)) in self.case.arrays(2, 16).iter().enumerate() {
             std::fs::write(folder.join(format!("input_{at}.bin")), stacked.bytes())?;

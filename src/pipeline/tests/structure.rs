@@ -209,6 +209,7 @@ fn an_open_batch_stays_open() {
 
 #[test]
 fn a_composite_is_kept_unless_integers_are_demanded() {
+    const EMPTY_FLEXBUFFER_MAP: &[u8] = &[0, 0, 1, 0, 0, 36, 1];
     let (mut body, inner) = Net::with_input(&[1, 4, 32]);
     let unit = body.norm(inner);
     let (mut net, x) = Net::with_input(&[1, 4, 32]);
@@ -218,6 +219,7 @@ fn a_composite_is_kept_unless_integers_are_demanded() {
         let options = StableHLOCompositeOptions {
             name: Some("example.norm".into()),
             decomposition_subgraph_index: 1,
+            composite_attributes: EMPTY_FLEXBUFFER_MAP.into(),
             ..Default::default()
         };
         net.last().options_2 = Some(BuiltinOptions2::StableHLOCompositeOptions(options).into());
