@@ -36,10 +36,8 @@ impl Wiring {
         let (input, weights) = (node.input(layer.input)?, node.input(layer.weights)?);
         let (&[output], stored) = (&node.outputs[..], &graph[weights]) else { return None };
         let takes_floats = graph[input].is_float() || layer.kind == LayerKind::Table;
-        if !(takes_floats && graph[output].is_float() && stored.is_float())
-            || !stored.is_constant()
-            || stored.len() == 0
-        {
+        let has_weights = stored.is_float() && stored.is_constant() && stored.len() > 0;
+        if !(takes_floats && graph[output].is_float() && has_weights) {
             return None;
         }
         let axis = layer.channel_axis(&Site::new(graph, node));

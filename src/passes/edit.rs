@@ -10,6 +10,9 @@ use crate::schema::{
 };
 use crate::tensor::{Element, Store, Tensor};
 
+/// What [`Value::buffer_key`] returns.
+pub type BufferKey = Option<(usize, usize)>;
+
 /// A node with the options that runtimes expect of its kind, all at their defaults.
 pub fn node(code: Op, inputs: &[ValueId], output: ValueId) -> Node {
     let options = match code {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::edit::{node, set_input, sibling, vector};
+use super::edit::{BufferKey, node, set_input, sibling, vector};
 use super::insert::insert_pairs;
 use super::requantize::requantize;
 use crate::calibrate::{Profile, Statistics};
@@ -85,7 +85,7 @@ impl Lowering<'_> {
         graph: &mut Graph,
         key @ (_, at): (GraphId, NodeId),
         form: Form,
-        stored: &mut HashMap<(Option<(usize, usize)>, bool), ValueId>,
+        stored: &mut HashMap<(BufferKey, bool), ValueId>,
     ) {
         for (position, constant) in self.parameters.get(&key).into_iter().flatten() {
             let (buffer, is_float) = (constant.value.buffer_key(), constant.value.is_float());

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use bytes::Bytes;
 use ndarray::ArrayView2;
 
-use super::edit::{floats, node, prune, revised, vector};
+use super::edit::{BufferKey, floats, node, prune, revised, vector};
 use super::fold::{Folder, trained_affine};
 use super::fuse::fuse;
 use crate::error::{Result, invalid};
@@ -78,7 +78,7 @@ fn matmul_as_dense(
     graph: &mut Graph,
     id: NodeId,
     store: &Store,
-    transposes: &mut HashMap<(Option<(usize, usize)>, usize), (Bytes, Value)>,
+    transposes: &mut HashMap<(BufferKey, usize), (Bytes, Value)>,
 ) -> Result<()> {
     let BatchMatMulOptions { adj_x, adj_y, .. } = graph[id].options();
     let Some(wiring) = Wiring::of(graph, &graph[id]) else { return Ok(()) };

@@ -5,15 +5,17 @@
 //! inputs are enlarged to be rounded more finely. Either way the input is divided by a factor for
 //! each channel, in a constant gain if one is at hand and otherwise in a new MUL.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 
 use ndarray::{Array1, Axis};
 use rayon::prelude::*;
 
-use super::edit::{apply, floats, is_on_a_grid, revised, scaled_weights, set_input, vector};
+use super::edit::{
+    BufferKey, apply, floats, is_on_a_grid, revised, scaled_weights, set_input, vector,
+};
 use crate::calibrate::Statistics;
 use crate::error::Result;
-use crate::ir::{Graph, GraphId, Links, Model, NodeId, NodeKey, Value, ValueId, ValueKey};
+use crate::ir::{Graph, GraphId, Links, Model, NodeId, NodeKey, ValueId, ValueKey};
 use crate::kernels::lanes::larger;
 use crate::ops::{Compute, LayerKind, WeightType, Wiring};
 use crate::partition::Partition;
@@ -28,7 +30,7 @@ const SUB_BYTE_EXPONENT: f32 = 0.3;
 enum Member {
     Layer(NodeKey),
     Input(ValueKey),
-    Weights(Option<(usize, usize)>),
+    Weights(BufferKey),
 }
 
 /// Returns whether anything changed.
@@ -56,9 +58,7 @@ pub fn smooth(
         };
         let mut scaled = HashMap::new();
         for ((id, _), wiring) in &layers {
-            if let std::collections::hash_map::Entry::Vacant(slot) =
-                scaled.entry(model[*id][wiring.weights].buffer_key())
-            {
+            if let Entry::Vacant(slot) = scaled.entry(model[*id][wiring.weights].buffer_key()) {
                 slot.insert(scaled_weights(&model[*id], wiring, None, Some(&factors), store)?);
             }
         }
@@ -67,8 +67,7 @@ pub fn smooth(
         };
         Ok(Some((Vec::from_iter(layers.iter().map(weights)), factors)))
     };
-    let groups: Vec<Result<Option<(Vec<(NodeKey, Wiring, Value)>, Vec<f32>)>>> =
-        partition.classes().par_iter().map(prepare).collect();
+    let groups: Vec<Result<_>> = partition.classes().par_iter().map(prepare).collect();
     let mut pending = HashMap::new();
     for group in groups {
         let Some((layers, factors)) = group? else { continue };
@@ -157,7 +156,7 @@ fn scale_inputs(
         let (Some(gains), Some(input)) = (pending.get(&(id, at)), graph[at].input(0)) else {
             return Ok(true);
         };
-        if !scaled.contains_key(&input) {
+        if let Entry::Vacant(slot) = scaled.entry(input) {
             let is_ours = |reader: &NodeId| pending.contains_key(&(id, *reader));
             let is_private = links.readers(input).iter().all(is_ours) && !links.is_output(input);
             let mut result = input;
@@ -169,7 +168,7 @@ fn scale_inputs(
                 profile.scale(gains);
                 statistics.insert((id, result), profile);
             }
-            scaled.insert(input, result);
+            slot.insert(result);
         }
         graph[at].inputs[0] = Some(scaled[&input]);
         Ok(true)

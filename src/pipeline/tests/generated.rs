@@ -124,7 +124,11 @@ fn judge(case: &Case, options: &Options) -> Result<(), String> {
     let written = case.attempt(&case.data(1, 24), options).map_err(|error| error.to_string())?;
     let (breaches, sqnr_db) = (written.breaches(options), written.check().sqnr_db);
     let floor = if options.weights == Some(WeightType::Int4) { 8.0 } else { 15.0 };
-    if !breaches.is_empty() || sqnr_db < floor {
+    // Forcing one integer type on a norm can ruin it, which the user must then be told.
+    let is_warned = options.activations != Activations::Auto
+        && written.nodes().any(|(_, node)| node.code == Op::RSQRT)
+        && !written.quantized.summary.warnings.is_empty();
+    if !breaches.is_empty() || (sqnr_db < floor && !is_warned) {
         return Err(format!("{sqnr_db:.1} dB, {breaches:?}"));
     }
     if options.is_integer_only() {
