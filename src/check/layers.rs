@@ -16,6 +16,10 @@ use crate::ir::{Graph, GraphId, Links, Node, NodeId, Value, ValueId};
 use crate::schema::BuiltinOperator as Op;
 use crate::tensor::Tensor;
 
+/// A value below this is an attention mask, if the candidate's is so many times smaller.
+const MASK: f32 = -5e3;
+const MASK_NARROWING: f32 = 30.0;
+
 /// The tensors of the candidate that have a counterpart in the reference.
 pub struct Pairing<'a> {
     reference: (GraphId, &'a Graph),
@@ -198,8 +202,8 @@ impl Observer for Comparer<'_> {
     fn value(&mut self, graph: GraphId, value: ValueId, tensor: &mut Tensor) -> Result<()> {
         let Some((layer, want)) = self.recorded.find(graph, value, tensor) else { return Ok(()) };
         let Pairing { candidate: (_, candidate), layers, .. } = self.recorded.pairing;
-        let want = rescaled(want, layers[layer].gains.as_deref());
         let got = candidate.real(value, tensor.clone())?;
+        let want = rescaled(unmasked(want, &got), layers[layer].gains.as_deref());
         self.deviations[layer] += Deviation::between(want.cast(), got.cast());
         if self.replaces {
             overwrite(tensor, &candidate[value], want);
@@ -222,6 +226,7 @@ impl Observer for Fitter<'_> {
         // Nothing comes after an output that could undo a gain.
         if !reference.outputs.contains(&layers[layer].reference) {
             let (fit, got) = (&mut self.fits[layer], candidate.real(value, tensor.clone())?);
+            let want = unmasked(want, &got);
             fit.add(want.shape().last().copied().unwrap_or(1), want.cast(), got.cast());
             if !fit.is_undecided() {
                 overwrite(tensor, &candidate[value], rescaled(want, fit.gains().as_deref()));
@@ -231,8 +236,18 @@ impl Observer for Fitter<'_> {
     }
 }
 
-fn rescaled(reals: &Tensor, gains: Option<&[f32]>) -> Tensor {
-    let mut reals = reals.clone();
+/// `want`, with its masks as deep as those in `got`: one silences a softmax as well as the other.
+fn unmasked(want: &Tensor, got: &Tensor) -> Tensor {
+    let mut want = want.clone();
+    for (want, &got) in want.cast_mut::<f32>().iter_mut().zip(got.cast::<f32>()) {
+        if *want < MASK && got < 0.0 && *want < MASK_NARROWING * got {
+            *want = got;
+        }
+    }
+    want
+}
+
+fn rescaled(mut reals: Tensor, gains: Option<&[f32]>) -> Tensor {
     if let Some(gains) = gains {
         reals.cast_mut::<f32>().iter_mut().zip(gains.iter().cycle()).for_each(|(x, g)| *x *= g);
     }

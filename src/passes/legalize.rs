@@ -104,7 +104,7 @@ fn rewrite(
         (Op::GELU, &[x]) if is_micro => {
             let square = apply(graph, Op::MUL, &[x, x], y, "_square");
             let (cubic, linear) = (
-                scalar(graph, y, "_cubic", 0.071_354_82)?,
+                scalar(graph, y, "_cubic", 0.071_354_8)?,
                 scalar(graph, y, "_linear", 1.595_769_1)?,
             );
             let bend = apply(graph, Op::MUL, &[square, cubic], y, "_bend");

@@ -55,7 +55,9 @@ fn a_mask_does_not_take_up_the_range_of_the_scores() {
         attention(T::INT32, by_choice),
     ] {
         case.quantize(&auto()).reaches(30.0);
-        case.quantize(&integer_only()).all_integer().reaches(24.0);
+        let file = case.quantize(&integer_only()).all_integer().reaches(24.0).quantized.to_file();
+        let check = case.check(&file, &CheckOptions { layers: true, ..CheckOptions::default() });
+        assert!(check.layers.iter().all(|layer| layer.own_sqnr_db > 20.0), "{:?}", check.layers);
         case.quantize(&micro()).all_integer().reaches(24.0);
     }
 }
