@@ -103,10 +103,8 @@ fn rewrite(
         // The tanh form, as a logistic. It is within 5e-4 of the exact one.
         (Op::GELU, &[x]) if is_micro => {
             let square = apply(graph, Op::MUL, &[x, x], y, "_square");
-            let (cubic, linear) = (
-                scalar(graph, y, "_cubic", 0.071_354_8)?,
-                scalar(graph, y, "_linear", 1.595_769_1)?,
-            );
+            let (cubic, linear) =
+                (scalar(graph, y, "_cubic", 0.071_354_8)?, scalar(graph, y, "_linear", 1.595_769)?);
             let bend = apply(graph, Op::MUL, &[square, cubic], y, "_bend");
             let slope = apply(graph, Op::ADD, &[bend, linear], y, "_slope");
             let argument = apply(graph, Op::MUL, &[x, slope], y, "_argument");
