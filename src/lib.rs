@@ -38,8 +38,6 @@
 //! Both are on by default. `cli` builds the `quantize` command, and `images` reads JPEG, PNG, WebP
 //! and BMP samples.
 
-#![allow(dead_code, unused_imports)]
-
 mod error;
 mod limits;
 mod output;

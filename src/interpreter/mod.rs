@@ -50,12 +50,6 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Forgets the model's state, as a new interpreter would.
-    pub fn reset(&mut self) {
-        self.variables.clear();
-        self.resources = control::Resources::default();
-    }
-
     /// Forgets the state of fused recurrent operators, but not resource variables.
     pub fn reset_variable_tensors(&mut self) {
         self.variables.clear();

@@ -8,15 +8,14 @@ use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
 use rayon::prelude::*;
 
 use super::gemm::{
-    self, Arithmetic, Bytes, Float, Packed, Rows, Start, Target, pack_vector, transpose,
+    self, Float, Packed, Rows, Start, Target, pack_vector, transpose,
 };
-use super::lanes;
 use super::simd::dispatch;
 use crate::tensor::{Element, Pool};
 
 /// The rows, and the columns, of the result that are worked on at a time.
 const BLOCK: usize = 64;
-/// The words of depth that are summed before they are added to the result.
+/// The depth that is summed before it is added to the result.
 const STEPS: usize = 512;
 /// The size of triangle that plain loops handle.
 const SMALL: usize = 32;
@@ -28,17 +27,12 @@ const CONTIGUOUS: &str = "the rows of a result are contiguous";
 
 /// `c += alpha * a * b`. `a` and `b` may be transposed views; the rows of `c` are contiguous.
 pub fn multiply_add(c: ArrayViewMut2<f32>, alpha: f32, a: ArrayView2<f32>, b: ArrayView2<f32>) {
-    accumulate::<Float>(c, alpha, a, b, Part::All);
+    accumulate(c, alpha, a, b, Part::All);
 }
 
 /// Adds `xᵀx` to the lower triangle of `h`. The rest of `h` is left unspecified.
 pub fn gram(h: ArrayViewMut2<f32>, x: ArrayView2<f32>) {
-    accumulate::<Float>(h, 1.0, x.t(), x, Part::Lower);
-}
-
-/// [`gram`] for int8 rows, of which 2,048 at a time are summed exactly before they are added.
-pub fn gram_i8(h: ArrayViewMut2<f32>, x: ArrayView2<i8>) {
-    accumulate::<Bytes>(h, 1.0, x.t(), x, Part::Lower);
+    accumulate(h, 1.0, x.t(), x, Part::Lower);
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,98 +41,63 @@ enum Part {
     Lower,
 }
 
-/// An arithmetic with weights on both sides of the product.
-trait Symmetric: Arithmetic {
-    /// The input that stands for a weight of zero.
-    const ZERO: Self::Input;
-
-    fn turn_into_inputs(weights: &mut [Self::Input]);
-    fn real(sum: Self::Sum) -> f32;
-}
-
-impl Symmetric for Float {
-    const ZERO: f32 = 0.0;
-
-    fn turn_into_inputs(_: &mut [f32]) {}
-
-    #[inline(always)]
-    fn real(sum: f32) -> f32 {
-        sum
-    }
-}
-
-impl Symmetric for Bytes {
-    const ZERO: u8 = 128;
-
-    fn turn_into_inputs(weights: &mut [u8]) {
-        lanes::update(weights, |weight| weight ^ Self::ZERO);
-    }
-
-    #[inline(always)]
-    fn real(sum: i32) -> f32 {
-        sum as f32
-    }
-}
-
-fn accumulate<A: Symmetric>(
+fn accumulate(
     mut c: ArrayViewMut2<f32>,
     alpha: f32,
-    a: ArrayView2<A::Weight>,
-    b: ArrayView2<A::Weight>,
+    a: ArrayView2<f32>,
+    b: ArrayView2<f32>,
     part: Part,
 ) {
     assert_eq!((c.dim(), a.ncols()), ((a.nrows(), b.ncols()), b.nrows()));
-    let (level, depth) = (Level::new(), STEPS * A::STEP);
+    let level = Level::new();
     // One for each panel, which then lands on the same pages at every depth.
     let mut pools = Vec::from_iter((0..b.ncols().div_ceil(BLOCK)).map(|_| Pool::default()));
-    for (a, b) in a.axis_chunks_iter(Axis(1), depth).zip(b.axis_chunks_iter(Axis(0), depth)) {
-        let parallel = c.len() * a.ncols() >= PARALLEL_WORK * A::STEP;
+    for (a, b) in a.axis_chunks_iter(Axis(1), STEPS).zip(b.axis_chunks_iter(Axis(0), STEPS)) {
+        let parallel = c.len() * a.ncols() >= PARALLEL_WORK;
         let panels =
             map(b.axis_chunks_iter(Axis(1), BLOCK).zip(&mut pools), parallel, |(b, pool)| {
-                let packed = Packed::<A>::new(level, b, pool).expect(WITHIN_LIMITS);
-                (packed.offsets(A::ZERO), packed)
+Packed::<Float>::new(level, b, pool).expect(WITHIN_LIMITS)
             });
         let bands = c.axis_chunks_iter_mut(Axis(0), BLOCK).zip(a.axis_chunks_iter(Axis(0), BLOCK));
         map(bands.enumerate(), parallel, |(band, (c, a))| {
             let count = if part == Part::Lower { band + 1 } else { panels.len() };
             accumulate_band(level, c, alpha, a, &panels[..count]);
         });
-        panels.into_iter().zip(&mut pools).for_each(|((_, panel), pool)| panel.recycle(pool));
+        panels.into_iter().zip(&mut pools).for_each(|(panel, pool)| panel.recycle(pool));
     }
 }
 
-/// Adds `alpha * a` times each of `panels`, which come with their offsets, to a block of `c`.
-fn accumulate_band<A: Symmetric>(
+/// Adds `alpha * a` times each of `panels` to a block of `c`.
+fn accumulate_band(
     level: Level,
     mut c: ArrayViewMut2<f32>,
     alpha: f32,
-    a: ArrayView2<A::Weight>,
-    panels: &[(Vec<A::Sum>, Packed<A>)],
+    a: ArrayView2<f32>,
+    panels: &[Packed<Float>],
 ) {
     // The rows lie side by side, a vector of them at a time. Those of a Gram matrix, which come
     // transposed, then need only be copied.
-    let (lanes, steps) = (gemm::lanes(level), a.ncols().div_ceil(A::STEP));
+    let (lanes, steps) = (gemm::lanes(level), a.ncols());
     let shape = [a.nrows().div_ceil(lanes), steps, lanes];
-    let mut words = Pool::default().zeros(A::Sum::TYPE, &shape).expect(WITHIN_LIMITS);
+    let mut words = Pool::default().zeros(f32::TYPE, &shape).expect(WITHIN_LIMITS);
     let groups = a.axis_chunks_iter(Axis(0), lanes).zip(words.cast_mut().chunks_mut(steps * lanes));
     for (group, words) in groups {
-        dispatch!(level, simd => pack_vector::<A, _>(simd, group.t(), words, lanes));
+        dispatch!(level, simd => pack_vector::<Float, _>(simd, group.t(), words, lanes));
     }
-    A::turn_into_inputs(words.cast_mut());
-    let start = |row: usize| (row / lanes * steps * lanes + row % lanes) * A::STEP;
+    let start = |row: usize| row / lanes * steps * lanes + row % lanes;
     let starts = Vec::from_iter((0..a.nrows()).map(start));
-    let rows = Rows { pitch: lanes * A::STEP, ..Rows::contiguous(words.cast(), &starts, steps) };
+    let rows = Rows { pitch: lanes, ..Rows::contiguous(words.cast(), &starts, steps) };
 
-    let mut sums = Pool::default().tensor(A::Sum::TYPE, &[BLOCK, BLOCK]).expect(WITHIN_LIMITS);
+    let mut sums = Pool::default().tensor(f32::TYPE, &[BLOCK, BLOCK]).expect(WITHIN_LIMITS);
     let (sums, blocks) = (sums.cast_mut(), c.axis_chunks_iter_mut(Axis(1), BLOCK));
-    for (index, (mut c, (offsets, panel))) in blocks.zip(panels).enumerate() {
-        let next = panels.get(index + 1).map_or(&[][..], |(_, next)| next.words());
-        panel.multiply_fetching(&rows, Target::new(sums, BLOCK, Start::Bias(offsets)), next);
+    for (index, (mut c, panel)) in blocks.zip(panels).enumerate() {
+        let next = panels.get(index + 1).map_or(&[][..], |next| next.words());
+        panel.multiply_fetching(&rows, Target::new(sums, BLOCK, Start::Bias(&[0.0; BLOCK][..c.ncols()])), next);
         dispatch!(level, _ => {
             let alpha = { alpha };
             for (c, sums) in c.rows_mut().into_iter().zip(sums.chunks(BLOCK)) {
                 let c = c.into_slice().expect(CONTIGUOUS);
-                c.iter_mut().zip(sums).for_each(|(c, &sum)| *c += alpha * A::real(sum));
+                c.iter_mut().zip(sums).for_each(|(c, &sum)| *c += alpha * sum);
             }
         });
     }
@@ -174,7 +133,7 @@ pub fn cholesky(h: ArrayViewMut2<f32>) -> bool {
         return false;
     }
     divide_by_transpose(first.view(), below.view_mut());
-    accumulate::<Float>(second.view_mut(), -1.0, below.view(), below.t(), Part::Lower);
+    accumulate(second.view_mut(), -1.0, below.view(), below.t(), Part::Lower);
     cholesky(second)
 }
 
@@ -298,15 +257,12 @@ mod tests {
     }
 
     #[test]
-    fn integer_grams_are_exact() {
+    fn grams_of_small_integers_are_exact() {
         let rng = &mut Rng::with_seed(2);
         for (rows, width) in [(1, 1), (7, 9), (501, 27), (2300, 70), (130, 200)] {
             let x = Array2::from_shape_simple_fn((rows, width), || rng.i8(..));
             let (mut found, real) = (Array2::zeros((width, width)), x.mapv(f32::from));
-            gram_i8(found.view_mut(), x.view());
             let exact = x.mapv(f64::from).t().dot(&x.mapv(f64::from)).mapv(|sum| sum as f32);
-            assert_close(&found, &exact, Part::Lower, 0.0);
-            found.fill(0.0);
             gram(found.view_mut(), real.view());
             assert_close(&found, &exact, Part::Lower, 0.0);
         }

@@ -39,7 +39,7 @@ pub use layer::{Compute, Form, Granularity, Layer, LayerForm, LayerKind, WeightT
 pub use layers::replace_transpose_conv_bias;
 pub use movement::stablehlo::stablehlo_scatter;
 pub use site::{Site, activation_bounds, activation_codes};
-pub use wiring::{Matrix, Wiring};
+pub use wiring::Wiring;
 
 use crate::ir::Node;
 use crate::schema::BuiltinOperator;

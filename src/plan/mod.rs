@@ -14,7 +14,7 @@ mod ties;
 pub use encodings::{Encoding, Encodings};
 pub use forms::{Choice, Forms, Planner, Promotions};
 pub use importance::Importance;
-pub use pins::{complete, pin};
+pub use pins::complete;
 pub use policy::Policy;
 pub use reason::Reason;
 pub use structure::{Norm, has_weights, is_normalized, norms};

@@ -84,12 +84,6 @@ impl Reading {
             .map(|score| score.loss)
             .sum()
     }
-
-    pub fn outputs(&self) -> impl Iterator<Item = &Score> {
-        self.scores
-            .iter()
-            .filter(|score| matches!(score.probe.role, Role::Output | Role::Probabilities))
-    }
 }
 
 impl Gauge {

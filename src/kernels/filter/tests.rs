@@ -6,7 +6,7 @@ use ndarray::{Array2, ShapeBuilder, indices};
 use super::*;
 use crate::kernels::gemm::Float;
 use crate::numeric::fixed_point::Multiplier;
-use crate::numeric::{Codes, Range};
+use crate::numeric::{Range};
 use crate::schema::TensorType;
 
 fn levels() -> Vec<Level> {

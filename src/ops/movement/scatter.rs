@@ -10,7 +10,7 @@ use crate::kernels::strided::Layout;
 use crate::ops::{Breach, Compute, Descriptor, Kernel, Operands, Site, single, v};
 use crate::schema::{BuiltinOperator as Op, TensorType};
 use crate::target::Backends;
-use crate::tensor::{Element, Pool, Shape, Tensor, element_count};
+use crate::tensor::{Element, Shape, Tensor, element_count};
 
 /// An operator whose int8 kernel fills with the code 0, and so is right only if that means zero.
 const fn zero_filling(code: Op, prepare: fn(&Site) -> Result<Kernel>) -> Descriptor {
