@@ -7,9 +7,7 @@ use fearless_simd::Level;
 use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
 use rayon::prelude::*;
 
-use super::gemm::{
-    self, Float, Packed, Rows, Start, Target, pack_vector, transpose,
-};
+use super::gemm::{self, Float, Packed, Rows, Start, Target, pack_vector, transpose};
 use super::simd::dispatch;
 use crate::tensor::{Element, Pool};
 
@@ -56,7 +54,7 @@ fn accumulate(
         let parallel = c.len() * a.ncols() >= PARALLEL_WORK;
         let panels =
             map(b.axis_chunks_iter(Axis(1), BLOCK).zip(&mut pools), parallel, |(b, pool)| {
-Packed::<Float>::new(level, b, pool).expect(WITHIN_LIMITS)
+                Packed::<Float>::new(level, b, pool).expect(WITHIN_LIMITS)
             });
         let bands = c.axis_chunks_iter_mut(Axis(0), BLOCK).zip(a.axis_chunks_iter(Axis(0), BLOCK));
         map(bands.enumerate(), parallel, |(band, (c, a))| {
@@ -92,7 +90,11 @@ fn accumulate_band(
     let (sums, blocks) = (sums.cast_mut(), c.axis_chunks_iter_mut(Axis(1), BLOCK));
     for (index, (mut c, panel)) in blocks.zip(panels).enumerate() {
         let next = panels.get(index + 1).map_or(&[][..], |next| next.words());
-        panel.multiply_fetching(&rows, Target::new(sums, BLOCK, Start::Bias(&[0.0; BLOCK][..c.ncols()])), next);
+        panel.multiply_fetching(
+            &rows,
+            Target::new(sums, BLOCK, Start::Bias(&[0.0; BLOCK][..c.ncols()])),
+            next,
+        );
         dispatch!(level, _ => {
             let alpha = { alpha };
             for (c, sums) in c.rows_mut().into_iter().zip(sums.chunks(BLOCK)) {

@@ -26,6 +26,10 @@ use crate::tensor::Store;
 
 /// The samples that give the moments of dynamic layers' inputs well enough.
 const SKETCH_SAMPLES: usize = 16;
+/// With fewer samples, those held back may well hold an extreme. They then join the calibration, if
+/// the loss on them is this many times larger without.
+const SCARCE_SAMPLES: usize = 64;
+const CLIPPING_LOSS: f64 = 1.25;
 
 pub struct Job<'a> {
     pub file: &'a ModelFile,
@@ -50,6 +54,8 @@ pub struct Outcome {
 /// What the samples showed.
 struct Evidence {
     statistics: Statistics,
+    /// With the held-back samples too, if samples are scarce.
+    all_statistics: Option<Statistics>,
     is_sketched: bool,
     targets: Targets,
     measured: Vec<Feed>,
@@ -73,10 +79,10 @@ impl Job<'_> {
             );
             narrow_masks(&mut model, &feeds)?;
         }
-        let Evidence { mut statistics, is_sketched, targets, measured, basis } =
+        let Evidence { mut statistics, all_statistics, is_sketched, targets, measured, mut basis } =
             self.gather(&model, &policy, feeds)?;
         complete(&mut statistics, &model, &policy);
-        let plain = Subject::new(model, statistics, is_sketched);
+        let mut plain = Subject::new(model, statistics, is_sketched);
         refusal::check_plan(
             &plain.model,
             &policy,
@@ -90,7 +96,7 @@ impl Job<'_> {
         let gauge = match gauge.transpose() {
             // Noise may be no valid input for a model.
             Err(error) if basis == Basis::Synthetic && error.kind() != ErrorKind::Cancelled => None,
-            gauge if basis == Basis::Synthetic => gauge?.map(Gauge::on_noise),
+            gauge if basis == Basis::Synthetic => gauge?.map(Gauge::without_centring),
             gauge => gauge?,
         };
         let workshop = Workshop {
@@ -99,6 +105,17 @@ impl Job<'_> {
             targets: &targets,
             progress: self.progress,
         };
+        if let Some(mut statistics) = all_statistics {
+            complete(&mut statistics, &plain.model, &policy);
+            let informed = Subject::new(plain.model.clone(), statistics, is_sketched);
+            let loss = |subject| {
+                workshop.quick(subject, &Promotions::new()).map(|candidate| candidate.loss())
+            };
+            // The held-back samples go well beyond the others' ranges, so they cannot be spared.
+            if loss(&plain)? > CLIPPING_LOSS * loss(&informed)? {
+                (plain, basis) = (informed, Basis::Calibration);
+            }
+        }
         let (subject, base) = self.balance(&workshop, plain)?;
         let candidate = self.search(&Search { workshop, subject: &subject }, base)?;
         let floor = Some(Goal::Floor)
@@ -159,6 +176,7 @@ impl Job<'_> {
         let options = self.options;
         let nothing = Evidence {
             statistics: Statistics::new(),
+            all_statistics: None,
             is_sketched: false,
             targets: Targets::default(),
             measured: Vec::new(),
@@ -207,8 +225,17 @@ impl Job<'_> {
             let traced = scopes.get(at).map_or(&[][..], |scope| &scope.samples);
             calibrator.run(&split.feed, &split.calibration, traced, self.progress)?;
         }
-        let (Calibrator { statistics, traces, .. }, measured) =
-            (calibrator, splits.iter().map(Split::measured).collect());
+        let is_scarce =
+            |split: &Split| !split.held_back.is_empty() && split.feed.len() < SCARCE_SAMPLES;
+        let (statistics, mut all_statistics) = (std::mem::take(&mut calibrator.statistics), None);
+        if !is_sketched && !options.has_error_budget() && splits.iter().any(is_scarce) {
+            calibrator.statistics.clone_from(&statistics);
+            splits.iter().try_for_each(|split| {
+                calibrator.run(&split.feed, &split.held_back, &[], self.progress)
+            })?;
+            all_statistics = Some(calibrator.statistics);
+        }
+        let (traces, measured) = (calibrator.traces, splits.iter().map(Split::measured).collect());
         let basis = if splits.iter().any(|split| split.held_back.is_empty()) {
             Basis::Calibration
         } else {
@@ -216,6 +243,7 @@ impl Job<'_> {
         };
         Ok(Evidence {
             statistics,
+            all_statistics,
             is_sketched,
             targets: Targets { scopes, traces },
             measured,

@@ -277,7 +277,9 @@ impl Display for Summary {
         let heading = match basis {
             Basis::HeldBack => format!("measured on {samples} held-back samples"),
             Basis::Calibration => {
-                format!("measured on the {samples} calibration samples, too few to hold any back")
+                format!(
+                    "measured on {samples} calibration samples, as there were too few to hold any back"
+                )
             }
             Basis::Synthetic => format!("an estimate from {samples} synthetic probes"),
         };

@@ -13,8 +13,8 @@ use crate::error::{Result, invalid};
 use crate::interpreter::is_control_flow;
 use crate::ir::{Graph, GraphId, Links, Model, Node, NodeId, NodeKey, ValueId, ValueKey};
 use crate::numeric::{Affine, Codes, Range};
-use crate::ops::{self, Compute, Form, Scales, Wiring, activation_bounds};
-use crate::schema::{ActivationFunctionType, BuiltinOperator as Op, SoftmaxOptions, TensorType};
+use crate::ops::{self, Compute, Form, Scales, Wiring};
+use crate::schema::{BuiltinOperator as Op, SoftmaxOptions, TensorType};
 
 /// int16 has steps to spare for values that calibration did not see.
 const INT16_HEADROOM: f32 = 1.25;
@@ -210,31 +210,32 @@ impl Encoder<'_> {
             let (extremes, domain) = (profile.range(), self.domain(value));
             let widened =
                 |factor: f32| Range { min: extremes.min * factor, max: extremes.max * factor };
-            let best = |steps| {
-                ranges::best(profile, self.importance.of(key), steps, domain, self.policy.method)
-            };
-            let range = match (dtype, self.policy.headroom.get(&key)) {
-                (TensorType::INT16, Some(&factor)) => widened(factor),
-                (TensorType::INT16, None) => best(32767.0).union(widened(INT16_HEADROOM)),
-                _ => match best(255.0) {
-                    range if self.policy.method.is_some() => range,
-                    range
-                        if self.links.producer(value).is_none()
-                            && range.width() > INPUT_SHRINKAGE * extremes.width() =>
+            let range = match dtype {
+                TensorType::INT16 => {
+                    widened(self.policy.headroom.get(&key).copied().unwrap_or(INT16_HEADROOM))
+                }
+                _ => {
+                    match ranges::best(profile, self.importance.of(key), domain, self.policy.method)
                     {
-                        range.union(extremes.within(domain))
+                        range if self.policy.method.is_some() => range,
+                        range
+                            if self.links.producer(value).is_none()
+                                && range.width() > INPUT_SHRINKAGE * extremes.width() =>
+                        {
+                            extremes.within(domain)
+                        }
+                        range if self.is_ranked(value) => {
+                            Range { max: extremes.within(domain).max, ..range }
+                        }
+                        range => range,
                     }
-                    range if self.is_ranked(value) => {
-                        Range { max: range.max.max(extremes.within(domain).max), ..range }
-                    }
-                    range => range,
-                },
+                }
             };
             Encoding::covering(range, dtype)
         })
     }
 
-    /// The values that the producer can write, and beyond which all readers give the same result.
+    /// The values beyond which all readers give the same result.
     fn domain(&self, value: ValueId) -> Range {
         let of = |reader: &NodeId| match self.graph[*reader].code {
             Op::RELU | Op::RELU6 => Range { min: 0.0, ..Range::ALL },
@@ -246,13 +247,9 @@ impl Encoder<'_> {
             _ => Range::ALL,
         };
         let domain = self.links.readers(value).iter().map(of).reduce(Range::union);
-        let activation = self.links.producer(value).map(|at| match self.graph[at].code {
-            Op::RELU6 => ActivationFunctionType::RELU6,
-            _ => self.graph[at].activation(),
-        });
-        let written = activation.and_then(|activation| activation_bounds(activation).ok());
-        let read = domain.filter(|_| !self.links.is_output(value) && !self.is_state(value));
-        read.unwrap_or(Range::ALL).within(written.unwrap_or(Range::ALL))
+        domain
+            .filter(|_| !self.links.is_output(value) && !self.is_state(value))
+            .unwrap_or(Range::ALL)
     }
 
     /// The scores that have weight in a softmax, if enough rows were seen to tell.

@@ -4,20 +4,17 @@ use crate::calibrate::{Histogram, Profile};
 use crate::numeric::Range;
 use crate::options::RangeMethod;
 
-/// The ends that are tried, in hundredths of the extreme.
-const PERCENTS: std::ops::RangeInclusive<usize> = 10..=200;
-/// What a clipped value's error counts for, against that of rounding, and that of one not yet seen.
-const CLIP_WEIGHT: f64 = 0.7;
-const UNSEEN_WEIGHT: f64 = 2.5;
-/// The largest values from which the decay of a tail is estimated.
-const TAIL_POINTS: f64 = 12.0;
+/// The least share of an extreme that a range keeps, in hundredths.
+const LEAST_PERCENT: usize = 10;
+/// What a clipped value's error counts for, against that of rounding.
+const CLIP_WEIGHT: f64 = 0.5;
+const STEPS: f64 = 255.0;
 
-/// The range of a value for `steps` steps, inside `domain`, beyond which its readers see no
-/// difference. `importance` weighs each channel.
+/// The int8 range of a value, inside `domain`, beyond which its readers see no difference.
+/// `importance` weighs each channel.
 pub fn best(
     profile: &Profile,
     importance: &[f32],
-    steps: f64,
     domain: Range,
     method: Option<RangeMethod>,
 ) -> Range {
@@ -27,81 +24,55 @@ pub fn best(
         (Some(RangeMethod::MinMax), _) => extremes,
         (Some(RangeMethod::Percentile(share)), Some(counts)) => percentile(counts, extremes, share),
         (Some(RangeMethod::Entropy), Some(counts)) => least_divergence(counts, extremes),
-        _ => least_error(profile, importance, steps, extremes, domain),
+        _ => least_error(profile, importance, extremes),
     }
 }
 
-fn least_error(
-    profile: &Profile,
-    importance: &[f32],
-    steps: f64,
-    extremes: Range,
-    domain: Range,
-) -> Range {
+fn least_error(profile: &Profile, importance: &[f32], extremes: Range) -> Range {
     let moments = profile.moments(profile.channels().len());
     let weights = Vec::from_iter(
         (0..moments.len()).map(|c| importance.get(c).map_or(1.0, |&g| f64::from(g))),
     );
     let rounded: f64 =
         weights.iter().zip(moments).map(|(g, m)| g * f64::from(m.nonzero) * profile.rows).sum();
-    let upper = clipping_costs(profile, &weights, true, extremes.max, domain.max);
-    let lower = clipping_costs(profile, &weights, false, -extremes.min, -domain.min);
+    let upper = clipping_costs(profile, &weights, true, extremes.max);
+    let lower = clipping_costs(profile, &weights, false, -extremes.min);
     let mut best = (f64::INFINITY, extremes);
     for &(max, upper_cost) in &upper {
         for &(min, lower_cost) in &lower {
-            let cost = upper_cost + lower_cost + rounded * ((max + min) / steps).powi(2) / 12.0;
+            let cost = upper_cost + lower_cost + rounded * ((max + min) / STEPS).powi(2) / 12.0;
             if cost < best.0 {
                 best = (cost, Range { min: -min as f32, max: max as f32 });
             }
         }
     }
-    if rounded > 0.0 { best.1 } else { extremes }
+    best.1
 }
 
-/// Each magnitude up to `limit` at which one side of a range could end, with the error of clipping.
-///
-/// As many new samples again would pass the extreme about once. That excess is taken to fall off
-/// exponentially, as the largest values seen do, and so few samples widen a range.
+/// The magnitudes at which one side of a range could end, falling, with the error of clipping there.
 fn clipping_costs(
     profile: &Profile,
     weights: &[f64],
     is_upper: bool,
     extreme: f32,
-    limit: f32,
 ) -> Vec<(f64, f64)> {
     if extreme <= 0.0 {
         return vec![(0.0, 0.0)];
     }
-    let (mut mass, mut counts) = ([0.0; 101], [0.0; 101]);
+    let mut mass = [0.0; 101];
     for (channel, weight) in weights.iter().enumerate() {
         for (magnitude, count) in profile.tail(channel, is_upper) {
-            let percent = (100.0 * magnitude / extreme).round().min(100.0) as usize;
-            mass[percent] += weight * f64::from(count);
-            counts[percent] += f64::from(count);
+            mass[(100.0 * magnitude / extreme).round().min(100.0) as usize] +=
+                weight * f64::from(count);
         }
     }
-    let above = |figures: &[f64], start: usize| figures[start..].iter().sum::<f64>();
-    let start = (1..=100).rev().find(|&start| above(&counts, start) >= TAIL_POINTS).unwrap_or(1);
-    let points = above(&counts, start).max(1.0);
-    let decay = (start..=100).map(|at| counts[at] * (at - start) as f64).sum::<f64>() / points;
-    let unseen = if extreme < limit { above(&mass, start) / points } else { 0.0 };
-    let unit = f64::from(extreme) / 100.0;
+    // Where a block's extreme is clipped, some of its neighbours are too.
+    let (weight, unit) =
+        (CLIP_WEIGHT * (profile.rows / profile.blocks).cbrt(), f64::from(extreme) / 100.0);
     let cost = |end: usize| {
-        let seen: f64 = (end..=100).map(|at| mass[at] * ((at - end) as f64).powi(2)).sum();
-        let excess = match 100.0 - end as f64 {
-            inside @ 0.0.. => (inside + decay).powi(2) + decay * decay,
-            outside => 2.0 * decay * decay * (outside / decay).exp(),
-        };
-        // Where a block's extreme is clipped, some of its neighbours are too.
-        CLIP_WEIGHT
-            * (profile.rows / profile.blocks).cbrt()
-            * (seen + UNSEEN_WEIGHT * unseen * excess)
-            * unit
-            * unit
+        (end..=100).map(|at| mass[at] * ((at - end) as f64 * unit).powi(2)).sum::<f64>()
     };
-    let ends = PERCENTS
-        .take_while(|&end| end <= 100 || (decay > 0.0 && end as f64 * unit <= f64::from(limit)));
-    ends.map(|end| (end as f64 * unit, cost(end))).collect()
+    (LEAST_PERCENT..=100).rev().map(|end| (end as f64 * unit, weight * cost(end))).collect()
 }
 
 const BINS: usize = 2048;
@@ -160,14 +131,16 @@ mod tests {
     }
 
     fn end(profile: &Profile, method: Option<RangeMethod>) -> f32 {
-        best(profile, &[], 255.0, Range::ALL, method).max
+        best(profile, &[], Range::ALL, method).max
     }
 
     #[test]
-    fn few_samples_widen_a_range_and_coarse_steps_narrow_it() {
-        let (few, many) = (profile(30), profile(50_000));
-        assert!(end(&few, None) > 1.3 * few.range().max);
-        assert!(best(&many, &[], 15.0, Range::ALL, None).max < 0.8 * many.range().max);
+    fn only_an_outlier_among_many_samples_is_clipped() {
+        let with_outlier = |rows: usize| {
+            Profile::of_samples((0..rows).map(|row| if row == 0 { 4.0 } else { 1.0 }))
+        };
+        assert_eq!(end(&with_outlier(30), None), 4.0);
+        assert!(end(&with_outlier(400_000), None) < 3.0);
     }
 
     #[test]
@@ -182,6 +155,6 @@ mod tests {
 
     #[test]
     fn a_range_stays_inside_its_domain() {
-        assert!(best(&profile(30), &[], 255.0, Range { min: 0.0, max: 2.0 }, None).max <= 2.0);
+        assert!(best(&profile(30), &[], Range { min: 0.0, max: 2.0 }, None).max <= 2.0);
     }
 }

@@ -20,7 +20,6 @@ const KEPT: usize = 16 << 20;
 const CONFIDENCE: f64 = 1.28;
 /// Rows of at least this many logits, from integer inputs, are taken to predict tokens.
 const LEAST_VOCABULARY: usize = 4096;
-const LEAST_POWER: f64 = 0.01;
 
 pub struct Gauge {
     pub parts: Vec<Part>,
@@ -117,22 +116,12 @@ impl Gauge {
         Ok(Self { parts: feeds.into_iter().map(part).collect::<Result<_>>()?, rounding })
     }
 
-    /// Noise mostly excites no detector, and error relative to a probability near zero tells
-    /// nothing. So on noise, outputs within `0..1` count as having some power at least.
-    pub fn on_noise(mut self) -> Self {
-        for Part { probes, expected, .. } in &mut self.parts {
-            for (at, baseline) in probes
-                .iter_mut()
-                .enumerate()
-                .filter(|(_, baseline)| baseline.probe.role == Role::Output)
-            {
-                let values = || expected.iter().flat_map(|sample| &sample[at].values);
-                if values().all(|x| (0.0..=1.0).contains(x)) {
-                    baseline.signal = baseline.signal.max(LEAST_POWER * values().count() as f64);
-                }
-            }
-            probes.iter_mut().for_each(|baseline| baseline.centred = None);
-        }
+    /// For synthetic samples, which vary in ways that tell nothing.
+    pub fn without_centring(mut self) -> Self {
+        self.parts
+            .iter_mut()
+            .flat_map(|part| &mut part.probes)
+            .for_each(|baseline| baseline.centred = None);
         self
     }
 
@@ -226,9 +215,8 @@ impl Baseline {
         let noise: f64 = samples.iter().map(|(deviation, _)| deviation.noise).sum();
         let count = samples.len() as f64;
         // The standard error of the logarithm of a ratio of two sums.
-        let signal: f64 = samples.iter().map(|(deviation, _)| deviation.signal).sum();
         let share = |(deviation, _): &(Deviation, f64)| {
-            (deviation.noise / noise - deviation.signal / signal).powi(2)
+            (deviation.noise / noise - deviation.signal / self.signal).powi(2)
         };
         let spread = (samples.iter().map(share).sum::<f64>() * count / (count - 1.0)).sqrt();
         let margin =

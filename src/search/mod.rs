@@ -22,6 +22,8 @@ use workshop::Draft;
 
 /// The share by which promotions may grow int4 weights.
 const INT4_ALLOWANCE: f64 = 0.1;
+/// The share by which they may grow a file on the evidence of synthetic probes.
+const PROBED_ALLOWANCE: f64 = 0.25;
 /// Rebalancing and refitting mostly help, so they are dropped only for a loss that is this many times
 /// larger, which is beyond the noise of measuring.
 pub const BENEFIT_OF_DOUBT: f64 = 1.25;
@@ -41,6 +43,8 @@ struct Effort {
     close_db: f64,
     /// The most that a refit may gain. A model that misses by more is not refitted.
     refit_db: f64,
+    /// What the weights may grow by.
+    bytes: f64,
 }
 
 /// The subject with its channels rebalanced, if that applies to it. With `is_blind`, only what
@@ -51,7 +55,7 @@ pub fn rebalanced(
     is_blind: bool,
 ) -> Result<Option<Subject>> {
     let (policy, store) = (workshop.policy, Store::default());
-    if subject.statistics.values().all(|profile| profile.rows == 0.0) {
+    if !subject.has_samples() {
         return Ok(None);
     }
     let (mut model, mut statistics) = (subject.model.clone(), subject.statistics.clone());
@@ -87,10 +91,16 @@ pub struct Search<'a> {
 impl Search<'_> {
     /// Raises the precision of the fewest places that bring `base` up to the floor.
     pub fn reach_floor(&self, base: Candidate) -> Result<Candidate> {
+        // Noise can be far harder on a model than its real inputs are.
+        let bytes = if self.subject.has_samples() {
+            f64::MAX
+        } else {
+            PROBED_ALLOWANCE * base.file.len() as f64
+        };
         self.climb(
             base,
             Goal::Floor,
-            Effort { speed: 0.25, trials: 1.0, tries: 3, close_db: 2.0, refit_db: 5.0 },
+            Effort { speed: 0.25, trials: 1.0, tries: 3, close_db: 2.0, refit_db: 5.0, bytes },
         )
     }
 
@@ -99,7 +109,14 @@ impl Search<'_> {
         self.climb(
             base,
             goal,
-            Effort { speed: 0.1, trials: 4.0, tries: 6, close_db: 0.5, refit_db: f64::MAX },
+            Effort {
+                speed: 0.1,
+                trials: 4.0,
+                tries: 6,
+                close_db: 0.5,
+                refit_db: f64::MAX,
+                bytes: f64::MAX,
+            },
         )
     }
 
@@ -166,8 +183,7 @@ impl Search<'_> {
         let draft = &base.draft;
         let mut sources = sources::sources(self.subject, draft)?;
         // Without statistics there are no estimates worth having.
-        let allowance =
-            if self.subject.statistics.is_empty() { allowance.max(4.0) } else { allowance };
+        let allowance = if self.subject.has_samples() { allowance } else { allowance.max(4.0) };
         let parts = self.workshop.gauge.iter().flat_map(|gauge| &gauge.parts);
         for (part, worst) in
             parts.zip(base.reading.iter().flat_map(|reading| &reading.worst_samples))
@@ -231,7 +247,7 @@ impl Search<'_> {
         let terms = Terms {
             speed: Some(effort.speed),
             weights: WeightType::Fp16,
-            bytes: f64::MAX,
+            bytes: effort.bytes,
             least_gain: 0.0,
         };
         let ladder = self.ladder(&nearest, terms, effort.trials)?;

@@ -30,6 +30,11 @@ impl Subject {
         Self { model, statistics, is_sketched, importance: OnceLock::new() }
     }
 
+    /// Whether any real sample was run, as opposed to ranges being known otherwise.
+    pub fn has_samples(&self) -> bool {
+        self.statistics.values().any(|profile| profile.rows > 0.0)
+    }
+
     pub fn planner<'a>(&'a self, policy: &'a Policy) -> Planner<'a> {
         Planner::new(&self.model, policy, Some(&self.statistics).filter(|_| !self.is_sketched))
     }

@@ -15,26 +15,19 @@ use crate::tensor::Store;
 const INLINE_LIMIT: usize = (2 << 30) - (128 << 20);
 const ALIGNMENT: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Layout {
-    Inline,
-    /// Buffers follow the flatbuffer. TFLite Micro misreads such files.
-    Outside,
-}
-
 /// The file, with its buffers inline if they fit.
 pub fn export(model: &Model) -> Result<Bytes> {
-    export_as(model, None)
+    export_within(model, INLINE_LIMIT)
 }
 
-pub fn export_as(model: &Model, layout: Option<Layout>) -> Result<Bytes> {
+/// Past `inline_limit` the buffers follow the flatbuffer, which TFLite Micro misreads.
+fn export_within(model: &Model, inline_limit: usize) -> Result<Bytes> {
     model.verify()?;
     let mut exporter = Exporter { buffers: vec![Bytes::new()], ..Exporter::default() };
     let numberings: Vec<_> = model.graphs().map(|(id, _)| Numbering::new(model, id)).collect();
     let subgraphs =
         model.graphs.iter().zip(&numberings).map(|(graph, n)| exporter.graph(graph, n)).collect();
-    let fits = exporter.buffers.iter().map(Bytes::len).sum::<usize>() < INLINE_LIMIT;
-    let outside = layout.map_or(!fits, |layout| layout == Layout::Outside);
+    let outside = exporter.buffers.iter().map(Bytes::len).sum::<usize>() >= inline_limit;
     let entries = metadata::updated(model, exporter.release, outside).into_iter();
     let metadata = entries
         .map(|e| schema::Metadata { buffer: exporter.buffer(&e.data), name: Some(e.name) })
@@ -264,5 +257,35 @@ fn quantization(
         zero_point: zero_points,
         details,
         quantized_dimension: axis as i32,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tflite::import;
+
+    fn digits() -> Model {
+        import(&Bytes::from_static(include_bytes!("../../models/digits/model.tflite"))).unwrap()
+    }
+
+    #[test]
+    fn a_round_trip_keeps_the_model_and_then_the_bytes() {
+        let (model, file) = (digits(), export(&digits()).unwrap());
+        let again = import(&file).unwrap();
+        assert_eq!((&again.graphs, &again.signatures), (&model.graphs, &model.signatures));
+        assert_eq!(export(&again).unwrap(), file);
+    }
+
+    #[test]
+    fn buffers_outside_the_flatbuffer_are_aligned_and_read_back() {
+        let file = export_within(&digits(), 0).unwrap();
+        let model = import(&file).unwrap();
+        assert_eq!(model.graphs, digits().graphs);
+        assert!(model.metadata("buffer_location").is_some());
+        for data in model.graphs[0].values().filter_map(|(_, value)| value.data.as_ref()) {
+            assert_eq!((data.as_ptr().addr() - file.as_ptr().addr()) % ALIGNMENT, 0);
+        }
+        assert!(import(&export(&model).unwrap()).unwrap().metadata("buffer_location").is_none());
     }
 }

@@ -7,5 +7,5 @@ mod import;
 mod metadata;
 
 pub use bundle::{ALIGNMENT as SECTION_ALIGNMENT, Bundle};
-pub use export::{Layout, export, export_as};
+pub use export::export;
 pub use import::import;

@@ -5,8 +5,8 @@ use ndarray::{Array2, ShapeBuilder, indices};
 
 use super::*;
 use crate::kernels::gemm::Float;
+use crate::numeric::Range;
 use crate::numeric::fixed_point::Multiplier;
-use crate::numeric::{Range};
 use crate::schema::TensorType;
 
 fn levels() -> Vec<Level> {

@@ -140,18 +140,6 @@ impl<A: Arithmetic> Packed<A> {
         totals
     }
 
-    /// The bias that makes up for inputs in which `zero` stands for 0.
-    pub fn offsets(&self, zero: A::Input) -> Vec<A::Sum> {
-        match A::STEP {
-            1 => bytemuck::zeroed_vec(self.columns),
-            _ => self
-                .totals()
-                .into_iter()
-                .map(|total| A::discount(Zeroable::zeroed(), zero, total))
-                .collect(),
-        }
-    }
-
     /// Writes `rows` times the weights to `target`.
     pub fn multiply(&self, rows: &Rows<A>, target: Target<A>) {
         self.multiply_from(0, rows, target);
