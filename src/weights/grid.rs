@@ -94,7 +94,7 @@ impl Grid {
         let is_block = matches!(self.granularity, Granularity::Block(_));
         let (first, last) = match self.dtype {
             _ if !unclipped.is_finite() => return unclipped,
-            WeightType::Int4 if is_block => (0.7, 1.2),
+            WeightType::Int4 if is_block => (0.82, 1.22),
             WeightType::Int4 => (0.35, 1.0),
             WeightType::Int2 => (0.1, 1.0),
             WeightType::Int8 | WeightType::Fp16 => return unclipped.max(least),
