@@ -123,6 +123,8 @@ def test_calibrate_and_inspect(model, images, command, tmp_path):
 def test_ctrl_c_ends_a_job_while_other_threads_run(model, images, tmp_path):
     np.save(tmp_path / "many.npy", np.concatenate([images] * 100))
     hours_of_work = [tmp_path / "many.npy"] * 5000
+    # A shell starts background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The timer can fire only if the job has released the GIL.
     threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
