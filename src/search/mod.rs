@@ -23,7 +23,7 @@ use workshop::Draft;
 /// The share by which promotions may grow int4 weights.
 const INT4_ALLOWANCE: f64 = 0.1;
 /// The share by which they may grow a file on the evidence of synthetic probes.
-const PROBED_ALLOWANCE: f64 = 0.25;
+const PROBED_ALLOWANCE: f64 = 0.2;
 /// Rebalancing and refitting mostly help, so they are dropped only for a loss that is this many times
 /// larger, which is beyond the noise of measuring.
 pub const BENEFIT_OF_DOUBT: f64 = 1.25;
