@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use crate::data::Samples;
-use crate::kernels::simd::vectorized;
+use crate::kernels::lanes;
 
 /// Samples of one kind may span far more than this, but they leave no gap so wide.
 const GAP: f32 = 20.0;
@@ -39,12 +39,7 @@ pub fn misscaled(samples: &dyn Samples, indices: Vec<usize>) -> Option<Misscaled
 
 /// The largest magnitude. None for silence, and for masks that hold infinities.
 fn peak(values: &[f32]) -> Option<f32> {
-    // Magnitudes order as their bits do, and integer maxima vectorize.
-    let bits = vectorized(
-        #[inline(always)]
-        || values.iter().fold(0, |peak, x| x.abs().to_bits().max(peak)),
-    );
-    Some(f32::from_bits(bits)).filter(|peak| peak.is_normal())
+    Some(lanes::peak(values)).filter(|peak| peak.is_normal())
 }
 
 #[cfg(test)]

@@ -74,6 +74,15 @@ pub fn fold<T: Copy, A: Copy>(
     total
 }
 
+/// The largest magnitude; not finite if some value is not.
+pub fn peak(values: &[f32]) -> f32 {
+    // Magnitudes order as their bits do, and integer maxima vectorize.
+    vectorized(
+        #[inline(always)]
+        || f32::from_bits(fold(values, 0, |x| x.abs().to_bits(), u32::max)),
+    )
+}
+
 /// The larger of two numbers. Unlike `f32::max`, it is one instruction.
 #[inline(always)]
 pub fn larger(a: f32, b: f32) -> f32 {

@@ -11,6 +11,7 @@ use super::fuse::fuse;
 use crate::error::{Result, invalid};
 use crate::ir::{Graph, Model, Node, NodeId, Value};
 use crate::ops::{Wiring, replace_transpose_conv_bias};
+use crate::plan::LEAST_TABLE;
 use crate::schema::{
     ActivationFunctionType as Activation, BatchMatMulOptions, BuiltinOperator as Op,
     FullyConnectedOptions, GatherOptions, MulOptions, Padding, Pool2DOptions, ReducerOptions,
@@ -20,8 +21,6 @@ use crate::tensor::Store;
 
 /// Entries that describe the float model's memory or arithmetic.
 const STALE_METADATA: [&str; 2] = ["OfflineMemoryAllocation", "reduced_precision_support"];
-/// The elements from which a constant that is gathered from counts as weights.
-const LEAST_TABLE: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Simplification {

@@ -12,6 +12,7 @@ use crate::calibrate::Statistics;
 use crate::error::{Result, invalid};
 use crate::interpreter::is_control_flow;
 use crate::ir::{Graph, GraphId, Links, Model, Node, NodeId, NodeKey, ValueId, ValueKey};
+use crate::kernels::lanes;
 use crate::numeric::{Affine, Codes, Range};
 use crate::ops::{self, Compute, Form, Scales, Wiring};
 use crate::schema::{BuiltinOperator as Op, SoftmaxOptions, TensorType};
@@ -347,7 +348,7 @@ impl Encoder<'_> {
         if let (Some(wiring), Some((dtype, _)), &[input]) =
             (Wiring::of(self.graph, node), form.weights, &scales[..])
         {
-            let peak = crate::weights::peak(self.graph[wiring.weights].tensor()?.values()?);
+            let peak = lanes::peak(self.graph[wiring.weights].tensor()?.values()?);
             return Ok(input * peak / Codes::signed(dtype.bits()).max as f32 / MOST_MULTIPLIER);
         }
         Ok(ops::descriptor(node)

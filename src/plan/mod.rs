@@ -17,5 +17,5 @@ pub use importance::Importance;
 pub use pins::complete;
 pub use policy::Policy;
 pub use reason::Reason;
-pub use structure::{Norm, has_weights, is_normalized, norms};
+pub use structure::{LEAST_TABLE, Norm, has_weights, is_normalized, norms};
 pub use support::{LEAST_STORED, real_inputs, real_outputs, weight_bytes};

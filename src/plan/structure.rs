@@ -10,6 +10,8 @@ use crate::schema::{ActivationFunctionType as Activation, BuiltinOperator as Op}
 
 /// The steps that may lie between two operators of a pattern.
 const REACH: usize = 6;
+/// The elements from which a constant that is gathered from counts as weights.
+pub const LEAST_TABLE: usize = 1024;
 
 /// A division by the root of a mean of squares.
 pub struct Norm {
@@ -65,7 +67,6 @@ fn nearest_source(
 
 /// Whether the node is a layer, a recurrent operator, or a read from a large table.
 pub fn has_weights(graph: &Graph, node: &Node) -> bool {
-    const LEAST_TABLE: usize = 1024;
     let is_table = |(_, input): &(usize, ValueId)| {
         graph[*input].is_constant() && graph[*input].len() >= LEAST_TABLE
     };

@@ -19,14 +19,6 @@ pub struct Grid {
     pub codes: Codes,
 }
 
-/// The largest magnitude; not finite if some value is not.
-pub fn peak(values: &[f32]) -> f32 {
-    vectorized(
-        #[inline(always)]
-        || f32::from_bits(fold(values, 0, |x| x.abs().to_bits(), u32::max)),
-    )
-}
-
 impl Grid {
     pub fn new(dtype: WeightType, granularity: Granularity) -> Self {
         let all = Codes::signed(dtype.bits());
@@ -144,6 +136,7 @@ pub fn as_code(whole: f32) -> i8 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kernels::lanes::peak;
 
     fn error(grid: Grid, weights: &[f32], scale: f32) -> f32 {
         weights.iter().map(|w| (w - scale * grid.nearest(w / scale)).powi(2)).sum()

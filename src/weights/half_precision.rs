@@ -3,9 +3,9 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::peak;
 use crate::error::Result;
 use crate::ir::Value;
+use crate::kernels::lanes::peak;
 use crate::schema::TensorType;
 use crate::tensor::Store;
 

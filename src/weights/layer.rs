@@ -10,6 +10,7 @@ use super::{Grid, Stored};
 use crate::calibrate::{Moments, Statistics};
 use crate::error::Result;
 use crate::ir::{Graph, Model, NodeKey, Quantization, Value};
+use crate::kernels::lanes::peak;
 use crate::numeric::{Affine, packing};
 use crate::ops::{Compute, Granularity, LayerKind, Site, WeightType, Wiring};
 use crate::plan::{Encodings, Forms};
@@ -138,7 +139,7 @@ impl<'a> PlannedLayer<'a> {
         let matrix = self.wiring.matrix(&tensor).ok()?;
         let most = self.grid.codes.max as f32 + 0.5;
         let mut pairs = matrix.as_slice()?.chunks(self.wiring.columns()).zip(scales.iter().cycle());
-        let fits = pairs.all(|(row, scale)| scale.is_normal() && super::peak(row) < most * scale);
+        let fits = pairs.all(|(row, scale)| scale.is_normal() && peak(row) < most * scale);
         (fits && trained.zero_points.iter().all(|&zero| zero == 0)).then_some(scales)
     }
 

@@ -9,7 +9,7 @@ mod nearest;
 use std::collections::BTreeMap;
 
 pub use gptq::Curvature;
-pub use grid::{Grid, peak};
+pub use grid::Grid;
 pub use layer::{PlannedLayer, Rounded};
 pub use nearest::round_to_nearest;
 

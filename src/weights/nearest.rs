@@ -113,15 +113,11 @@ fn round(layer: &PlannedLayer, emphasis: &[f32], least: &[f32], store: &Store) -
     let band = |first: &usize| {
         let rows = *first..least.len().min(first + rows);
         let weights = &weights[rows.start * columns..rows.end * columns];
-        let (scales, codes) = match &given {
-            Some(scales) => round_band(grid, weights, columns, Scaling::Given(&scales[rows])),
-            None => round_band(
-                grid,
-                weights,
-                columns,
-                Scaling::Searched { emphasis, least: &least[rows] },
-            ),
+        let scales = match &given {
+            Some(scales) => scales[rows].to_vec(),
+            None => grid.scales(weights, emphasis, &least[rows]),
         };
+        let codes = encode_band(grid, weights, columns, &scales);
         (scales, if layer.wiring.axis == 0 { pack(&codes, grid.dtype) } else { layer.pack(codes) })
     };
     let (firsts, mut scales) = (Vec::from_iter((0..least.len()).step_by(rows)), Vec::new());
@@ -140,35 +136,19 @@ fn round(layer: &PlannedLayer, emphasis: &[f32], least: &[f32], store: &Store) -
     Rounded::new(data, scales, grid, store)
 }
 
-/// Where the scales of some rows come from.
-#[derive(Clone, Copy)]
-enum Scaling<'a> {
-    Given(&'a [f32]),
-    Searched { emphasis: &'a [f32], least: &'a [f32] },
-}
-
-fn round_band(
-    grid: Grid,
-    weights: &[f32],
-    columns: usize,
-    scaling: Scaling,
-) -> (Vec<f32>, Vec<i8>) {
+fn encode_band(grid: Grid, weights: &[f32], columns: usize, scales: &[f32]) -> Vec<i8> {
     let (run, mut codes) = (grid.run(columns), vec![0; weights.len()]);
-    let scales = match scaling {
-        Scaling::Given(scales) => scales.to_vec(),
-        Scaling::Searched { emphasis, least } => grid.scales(weights, emphasis, least),
-    };
     vectorized(
         #[inline(always)]
         || {
             for ((weights, codes), &scale) in
-                weights.chunks(run).zip(codes.chunks_mut(run)).zip(&scales)
+                weights.chunks(run).zip(codes.chunks_mut(run)).zip(scales)
             {
                 grid.encode(weights, scale, codes);
             }
         },
     );
-    (scales, codes)
+    codes
 }
 
 /// Adds to the bias what rounding takes from each row's output on average.
