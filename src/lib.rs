@@ -38,54 +38,15 @@
 //! Both are on by default. `cli` builds the `quantize` command, and `images` reads JPEG, PNG, WebP
 //! and BMP samples.
 
-mod error;
-mod limits;
-mod output;
-mod partition;
-mod progress;
-mod size;
-mod table;
-
-mod numeric;
-mod schema;
-
-mod tensor;
-
+mod commands;
 mod data;
-mod ir;
-mod kernels;
-
-mod ops;
-mod target;
-
-mod feed;
-mod interpreter;
-mod options;
-mod recipe;
-mod source;
-mod tflite;
-
+mod model;
+mod quantizer;
+mod runtime;
+mod support;
 #[cfg(any(test, fuzzing))]
-pub mod hardening;
-#[cfg(test)]
-mod oracle;
-
-mod calibrate;
-
-mod plan;
-mod weights;
-
-mod passes;
-mod refit;
-
-mod check;
-mod inspect;
-mod report;
-mod run;
-
-mod search;
-
-mod pipeline;
+mod testing;
+mod tflite;
 
 // The wheel carries the command line, which names this crate as it does from `main.rs`.
 #[cfg(feature = "python")]
@@ -95,26 +56,30 @@ mod cli;
 #[cfg(feature = "python")]
 mod python;
 
-pub use check::{
+pub use commands::check::{
     Accuracy, ChannelScore, Channels, Check, CheckOptions, Gate, Gates, LayerScore, OutputKind,
     OutputScore, Perplexity, SampleScore, SmallChannels, check,
 };
-pub use data::{Data, ImageOptions, InputKey, Normalization, Resize};
-pub use error::{Error, ErrorKind, Printable, Result};
-pub use inspect::{Border, Breach, Inspection, LayerCost, OperatorCount, Signature, inspect};
-pub use numeric::{Affine, Range};
-pub use ops::WeightType;
-pub use options::{Activations, Io, NamedRange, Options, RangeMethod};
-pub use output::{check_output_path, write_atomically};
-pub use pipeline::{
+pub use commands::inspect::{
+    Border, Breach, Inspection, LayerCost, OperatorCount, Signature, inspect,
+};
+pub use commands::options::{Activations, Io, NamedRange, Options, RangeMethod};
+pub use commands::quantize::{
     Basis, Calibration, Measurement, OutputError, Quantized, Summary, calibrate, quantize,
 };
-pub use progress::Progress;
-pub use recipe::Recipe;
-pub use report::{FloatOperator, Report, TensorHistogram};
-pub use run::{RunOptions, RunOutput, RunSummary, run, run_to_npz};
-pub use schema::TensorType;
-pub use size::ByteSize;
-pub use source::ModelFile;
-pub use target::{Rounding, Target};
-pub use tensor::{Element, Tensor};
+pub use commands::recipe::Recipe;
+pub use commands::report::{FloatOperator, Report, TensorHistogram};
+pub use commands::run::{RunOptions, RunOutput, RunSummary, run, run_to_npz};
+pub use data::{Data, ImageOptions, InputKey, Normalization, Resize};
+pub use model::numeric::{Affine, Range};
+pub use model::schema::TensorType;
+pub use model::tensor::{Element, Tensor};
+pub use runtime::ops::WeightType;
+pub use runtime::target::{Rounding, Target};
+pub use support::error::{Error, ErrorKind, Printable, Result};
+pub use support::output::{check_output_path, write_atomically};
+pub use support::progress::Progress;
+pub use support::size::ByteSize;
+#[cfg(fuzzing)]
+pub use testing::hardening;
+pub use tflite::ModelFile;

@@ -7,9 +7,9 @@ use bytes::Bytes;
 use memmap2::Mmap;
 use tempfile::{SpooledData, SpooledTempFile};
 
-use crate::error::{Result, ensure};
-use crate::schema::TensorType;
-use crate::tensor::{Pool, Shape, Tensor, element_count, streamed};
+use crate::model::schema::TensorType;
+use crate::model::tensor::{Pool, Shape, Tensor, element_count, streamed};
+use crate::support::error::{Result, ensure};
 
 type Load = Box<dyn FnOnce() -> Result<Bytes> + Send>;
 

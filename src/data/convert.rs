@@ -5,11 +5,11 @@ use std::borrow::Cow;
 use half::{bf16, f16};
 
 use super::Slot;
-use crate::error::{Result, ensure, invalid, unsupported};
-use crate::kernels::simd::vectorized;
-use crate::numeric::Affine;
-use crate::schema::TensorType as T;
-use crate::tensor::{Element, Pool, Tensor};
+use crate::model::numeric::Affine;
+use crate::model::schema::TensorType as T;
+use crate::model::tensor::{Element, Pool, Tensor};
+use crate::runtime::kernels::simd::vectorized;
+use crate::support::error::{Result, ensure, invalid, unsupported};
 
 impl Slot {
     /// The scale of `sample`, if it holds this input's own codes and not real numbers.

@@ -8,8 +8,8 @@ use bytes::Bytes;
 
 use super::array::Array;
 use super::{ImageOptions, Slot, npy, rows, sound};
-use crate::error::{Result, ensure};
-use crate::tensor::{Tensor, map_file};
+use crate::model::tensor::{Tensor, map_file};
+use crate::support::error::{Result, ensure};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Format {
@@ -129,7 +129,7 @@ fn image(file: &[u8], slot: &Slot, images: &ImageOptions) -> Result<Tensor> {
 
 #[cfg(not(feature = "images"))]
 fn image(_: &[u8], _: &Slot, _: &ImageOptions) -> Result<Tensor> {
-    Err(crate::error::unsupported!("reading images needs the crate's `images` feature"))
+    Err(crate::support::error::unsupported!("reading images needs the crate's `images` feature"))
 }
 
 /// Whole samples in the input's own type, with nothing between them.
@@ -163,7 +163,7 @@ mod tests {
     use std::io::Cursor;
 
     use super::*;
-    use crate::schema::TensorType;
+    use crate::model::schema::TensorType;
 
     /// A small file of each format that a parser of ours reads.
     fn specimens() -> Vec<(Format, Vec<u8>)> {

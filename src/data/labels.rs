@@ -6,8 +6,8 @@ use std::path::Path;
 use super::convert::whole_numbers;
 use super::item::Format;
 use super::{Item, listing};
-use crate::error::{Context, Result, ensure, invalid};
-use crate::tensor::Tensor;
+use crate::model::tensor::Tensor;
+use crate::support::error::{Context, Result, ensure, invalid};
 
 /// Whether an array of this name holds labels, by the usual conventions.
 pub fn is_label_name(name: &str) -> bool {

@@ -9,9 +9,9 @@ use rayon::prelude::*;
 
 use super::item::{File, Format};
 use super::{InputKey, Item, npy};
-use crate::error::{Context, Result, ensure, invalid};
-use crate::limits;
-use crate::tensor::map_file;
+use crate::model::tensor::map_file;
+use crate::support::error::{Context, Result, ensure, invalid};
+use crate::support::limits;
 
 /// One file or tensor. Only an `.npz` file has more than one item.
 pub struct Listing {

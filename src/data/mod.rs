@@ -5,6 +5,7 @@
 
 mod array;
 mod convert;
+pub(crate) mod feed;
 mod item;
 pub(crate) mod labels;
 mod listing;
@@ -28,8 +29,8 @@ pub use preprocess::{ImageOptions, Normalization, Resize};
 pub(crate) use series::{Random, Samples, Series};
 pub(crate) use slot::Slot;
 
-use crate::error::Result;
-use crate::tensor::Tensor;
+use crate::model::tensor::Tensor;
+use crate::support::error::Result;
 
 /// Sample inputs for a model. Nothing is read until a job needs it.
 ///

@@ -9,10 +9,10 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::array::{Array, Spool};
-use crate::error::{Error, Result, ensure, invalid, unsupported};
-use crate::limits;
-use crate::schema::TensorType as T;
-use crate::tensor::Shape;
+use crate::model::schema::TensorType as T;
+use crate::model::tensor::Shape;
+use crate::support::error::{Error, Result, ensure, invalid, unsupported};
+use crate::support::limits;
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 /// Far more than the header of any array of plain numbers.

@@ -13,10 +13,10 @@ use image::{DynamicImage, ImageBuffer, ImageDecoder, ImageReader, Limits};
 
 use super::pixels::Frame;
 use super::{ImageOptions, Resize, Slot};
-use crate::error::{Error, Result, ensure, invalid};
-use crate::limits;
-use crate::schema::TensorType;
-use crate::tensor::{Pool, Tensor};
+use crate::model::schema::TensorType;
+use crate::model::tensor::{Pool, Tensor};
+use crate::support::error::{Error, Result, ensure, invalid};
+use crate::support::limits;
 
 pub fn read(file: &[u8], slot: &Slot, frame: Frame, options: &ImageOptions) -> Result<Tensor> {
     let (image, orientation) = decode(file)?;

@@ -1,10 +1,10 @@
 //! How an input holds a picture, and how pixel bytes become its values.
 
 use super::{ImageOptions, Normalization, Slot};
-use crate::error::{Result, ensure, invalid};
-use crate::kernels::simd::vectorized;
-use crate::schema::TensorType;
-use crate::tensor::{Pool, Tensor};
+use crate::model::schema::TensorType;
+use crate::model::tensor::{Pool, Tensor};
+use crate::runtime::kernels::simd::vectorized;
+use crate::support::error::{Result, ensure, invalid};
 
 /// The picture in one sample of an input.
 #[derive(Clone, Copy, Debug, PartialEq)]

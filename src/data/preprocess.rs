@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result, invalid};
+use crate::support::error::{Error, Result, invalid};
 
 /// How images become input tensors.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

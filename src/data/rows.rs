@@ -8,9 +8,9 @@ use std::io::Write;
 
 use super::array::{Array, Spool};
 use super::{Slot, labels};
-use crate::error::{Result, ensure, invalid};
-use crate::schema::TensorType;
-use crate::tensor::element_count;
+use crate::model::schema::TensorType;
+use crate::model::tensor::element_count;
+use crate::support::error::{Result, ensure, invalid};
 
 /// Enough lines to get past any title.
 const LINES_SNIFFED: usize = 64;

@@ -10,10 +10,10 @@ use super::item::Format;
 use super::pixels::Frame;
 use super::slot::Cut;
 use super::{ImageOptions, Item, Normalization, Slot};
-use crate::error::{Context, Result, ensure};
-use crate::numeric::Range;
-use crate::schema::TensorType;
-use crate::tensor::{Pool, Tensor};
+use crate::model::numeric::Range;
+use crate::model::schema::TensorType;
+use crate::model::tensor::{Pool, Tensor};
+use crate::support::error::{Context, Result, ensure};
 
 pub trait Samples: Send + Sync {
     fn len(&self) -> usize;

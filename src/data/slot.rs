@@ -3,10 +3,10 @@
 use std::fmt::{self, Display};
 
 use super::Normalization;
-use crate::error::{Error, Result, ensure, invalid};
-use crate::numeric::Affine;
-use crate::schema::TensorType;
-use crate::tensor::{Shape, element_count};
+use crate::model::numeric::Affine;
+use crate::model::schema::TensorType;
+use crate::model::tensor::{Shape, element_count};
+use crate::support::error::{Error, Result, ensure, invalid};
 
 #[derive(Clone, Debug, Default)]
 pub struct Slot {

@@ -9,9 +9,9 @@ use hound::{SampleFormat, WavReader, WavSpec};
 
 use super::Slot;
 use super::array::{Array, Spool};
-use crate::error::{Error, Result, ensure, invalid};
-use crate::schema::TensorType;
-use crate::tensor::{Tensor, element_count};
+use crate::model::schema::TensorType;
+use crate::model::tensor::{Tensor, element_count};
+use crate::support::error::{Error, Result, ensure, invalid};
 
 /// The rates, in hertz, between which sound is resampled.
 const RATES: RangeInclusive<u32> = 1_000..=768_000;

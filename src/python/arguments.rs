@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use super::job::interruptible;
 use super::keywords::{self, Keywords};
 use crate::data::{Item, labels};
-use crate::error::{Result, invalid};
+use crate::support::error::{Result, invalid};
 use crate::{Data, InputKey, ModelFile, Progress, Tensor, TensorType};
 
 /// Contiguous memory that a Python object exports.

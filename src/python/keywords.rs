@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, from_value, json};
 
 use crate::ImageOptions;
-use crate::error::{Result, invalid};
+use crate::support::error::{Result, invalid};
 
 /// Options that both clap and serde can fill.
 pub trait Keywords: Args + DeserializeOwned {}

@@ -6,7 +6,7 @@ use std::io::{Cursor, Seek, SeekFrom};
 use bytes::Bytes;
 use zip::{ZipArchive, ZipWriter};
 
-use crate::error::{Result, invalid};
+use crate::support::error::{Result, invalid};
 
 const END_OF_DIRECTORY: &[u8] = b"PK\x05\x06";
 

@@ -6,9 +6,9 @@
 
 use bytes::Bytes;
 
-use crate::error::{Context, Result, ensure, invalid, unsupported};
-use crate::limits;
-use crate::schema::{Element, Field, Fields, Reader};
+use crate::model::schema::{Element, Field, Fields, Reader};
+use crate::support::error::{Context, Result, ensure, invalid, unsupported};
+use crate::support::limits;
 
 const MAGIC: &[u8] = b"LITERTLM";
 const MAJOR_VERSION: u32 = 1;

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use bytes::Bytes;
 
 use super::{attachments, metadata};
-use crate::error::{Result, unsupported};
-use crate::ir::{Details, Graph, GraphId, Model, Node, Port, Quantization, Value, ValueId};
-use crate::ops::{self, Site};
-use crate::schema::{self, QuantizationDetails};
-use crate::tensor::Store;
+use crate::model::ir::{Details, Graph, GraphId, Model, Node, Port, Quantization, Value, ValueId};
+use crate::model::schema::{self, QuantizationDetails};
+use crate::model::tensor::Store;
+use crate::runtime::ops::{self, Site};
+use crate::support::error::{Result, unsupported};
 
 /// What a flatbuffer can address, less room for the tables.
 const INLINE_LIMIT: usize = (2 << 30) - (128 << 20);
@@ -34,7 +34,7 @@ fn export_within(model: &Model, inline_limit: usize) -> Result<Bytes> {
         .collect();
     let metadata_buffer =
         model.unnamed_metadata.iter().map(|data| exporter.buffer(data) as i32).collect();
-    let signature = |signature: &crate::ir::Signature| {
+    let signature = |signature: &crate::model::ir::Signature| {
         let numbering = &numberings[signature.graph.index()];
         let map = |port: &Port| schema::TensorMap {
             name: Some(port.name.clone()),

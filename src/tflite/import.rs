@@ -5,13 +5,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::attachments;
-use crate::error::{Context, Result, ensure, invalid, unsupported};
-use crate::ir::{
+use crate::model::ir::{
     Details, Graph, GraphId, Metadata, Model, Node, Port, Quantization, Rarities, Signature, Value,
     ValueId,
 };
-use crate::limits;
-use crate::schema::{self, BuiltinOperator, BuiltinOptions2, QuantizationDetails};
+use crate::model::schema::{self, BuiltinOperator, BuiltinOptions2, QuantizationDetails};
+use crate::support::error::{Context, Result, ensure, invalid, unsupported};
+use crate::support::limits;
 
 pub fn import(file: &Bytes) -> Result<Model> {
     let (stored, end) = schema::decode(file)?;

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::ir::{Metadata, Model};
+use crate::model::ir::{Metadata, Model};
 
 const MIN_RUNTIME_VERSION: &str = "min_runtime_version";
 const BUFFER_LOCATION: &str = "buffer_location";
@@ -80,7 +80,7 @@ fn remap_dependencies(stored: &[u8], model: &Model) -> Option<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ir::{Graph, Node};
+    use crate::model::ir::{Graph, Node};
 
     #[test]
     fn the_runtime_version_never_falls() {

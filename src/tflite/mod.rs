@@ -3,9 +3,11 @@
 mod attachments;
 mod bundle;
 mod export;
+mod file;
 mod import;
 mod metadata;
 
 pub use bundle::{ALIGNMENT as SECTION_ALIGNMENT, Bundle};
 pub use export::export;
+pub use file::ModelFile;
 pub use import::import;

@@ -1,0 +1,9 @@
+//! One function for each command, with its options and its results.
+
+pub mod check;
+pub mod inspect;
+pub mod options;
+pub mod quantize;
+pub mod recipe;
+pub mod report;
+pub mod run;

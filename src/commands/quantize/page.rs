@@ -1,0 +1,74 @@
+//! The web page about a finished job.
+
+use super::job::Outcome;
+use super::{Basis, Part, Quantized};
+use crate::commands::check::{CheckOptions, check_feeds};
+use crate::commands::report::{Report, TensorHistogram};
+use crate::quantizer::calibrate::{Calibrator, Request};
+use crate::quantizer::rewrite::runnable;
+use crate::support::error::{Result, unsupported};
+use crate::support::progress::Progress;
+
+const BINS: usize = 64;
+
+impl Quantized {
+    /// A report, with the error of each layer on the samples that the summary was measured on.
+    ///
+    /// # Errors
+    ///
+    /// If the samples can no longer be read, or the file is a bundle.
+    pub fn report(&self, progress: &dyn Progress) -> Result<Report> {
+        let [part @ Part { section: None, .. }] = &self.parts[..] else {
+            return Err(unsupported!("a report covers one model, not a bundle"));
+        };
+        let (file, summary) = (self.to_file(), &self.summary);
+        let mut report = Report::new(&self.original, &file)?;
+        report.warnings.clone_from(&summary.warnings);
+        report.float_operators.clone_from(&summary.float_operators);
+        if summary
+            .measurement
+            .as_ref()
+            .is_some_and(|measurement| measurement.basis != Basis::Synthetic)
+        {
+            let options = CheckOptions { layers: true, ..CheckOptions::default() };
+            report.check = Some(check_feeds(
+                &self.original,
+                &file,
+                |_| Ok(part.outcome.measured.clone()),
+                &options,
+                progress,
+            )?);
+            report.histograms = histograms(&part.outcome, progress)?;
+        }
+        Ok(report)
+    }
+}
+
+fn histograms(outcome: &Outcome, progress: &dyn Progress) -> Result<Vec<TensorHistogram>> {
+    let (model, written) = (&outcome.calibrated.model, &outcome.candidate.draft.encodings.written);
+    let request = Request {
+        values: Some(written.keys().copied().collect()),
+        histograms: true,
+        ..Request::default()
+    };
+    let mut calibrator = Calibrator::new(&runnable(model), request);
+    progress.begin("Counting", outcome.measured.iter().map(|feed| feed.len()).sum());
+    for feed in outcome.measured.iter().filter(|_| !written.is_empty()) {
+        calibrator.run(feed, &Vec::from_iter(0..feed.len()), &[], progress)?;
+    }
+    let values = model.graphs().flat_map(|(id, graph)| {
+        graph.nodes().flat_map(|(_, node)| &node.outputs).map(move |&value| (id, value))
+    });
+    let histogram = |key @ (id, value)| {
+        let (profile, chosen) = (calibrator.statistics.get(&key)?, written.get(&key)?.range());
+        let span = profile.range().union(chosen);
+        let counts = profile.histogram.as_ref()?.linear(span, BINS);
+        Some(TensorHistogram::new(
+            &*model[id][value].name,
+            [span.min, span.max],
+            &counts,
+            [chosen.min, chosen.max],
+        ))
+    };
+    Ok(values.filter_map(histogram).collect())
+}

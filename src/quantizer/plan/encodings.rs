@@ -1,0 +1,395 @@
+//! The type, scale and zero point at every port of an integer operator.
+//!
+//! A value is written with the parameters that suit it, and a reader that needs others gets them
+//! by requantizing. Only a sole reader may impose its range on the producer.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::pins::{constant_range, pin};
+use super::ties::{End, tied_ranges};
+use super::{Forms, Policy, Sensitivity, ranges, real_inputs, real_outputs};
+use crate::model::ir::{Graph, GraphId, Links, Model, Node, NodeId, NodeKey, ValueId, ValueKey};
+use crate::model::numeric::{Affine, Codes, Range};
+use crate::model::schema::{BuiltinOperator as Op, SoftmaxOptions, TensorType};
+use crate::quantizer::calibrate::Statistics;
+use crate::runtime::interpreter::is_control_flow;
+use crate::runtime::kernels::lanes;
+use crate::runtime::ops::{self, Compute, Form, LayerView, Scales};
+use crate::support::error::{Result, invalid};
+
+/// int16 has steps to spare for values that calibration did not see.
+const INT16_HEADROOM: f32 = 1.25;
+/// XNNPACK refuses a layer's multiplier from 256 on. The rest is room for a refit.
+const MOST_MULTIPLIER: f32 = 16.0;
+/// An input often lies on a grid that its extremes hit exactly, so it is clipped only for much gain.
+const INPUT_SHRINKAGE: f32 = 0.8;
+/// Clipping scores moves at most `exp(-this)` of a row's probability, and only in the worst row.
+const SOFTMAX_MARGIN: f32 = 4.5;
+const LEAST_SOFTMAX_ROWS: f64 = 64.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Encoding {
+    pub dtype: TensorType,
+    pub affine: Affine,
+}
+
+impl Encoding {
+    pub fn covering(range: Range, dtype: TensorType) -> Self {
+        // Any scale holds a constant zero; an ordinary one keeps the next layer's bias exact.
+        let range = if range.width() > 1e-12 { range } else { Range { min: 0.0, max: 1.0 } };
+        let affine = match dtype {
+            TensorType::INT16 => Affine::symmetric(range, Codes::INT16),
+            TensorType::UINT8 => Affine::asymmetric(range, Codes::UINT8),
+            _ => Affine::asymmetric(range, Codes::INT8),
+        };
+        Self { dtype, affine }
+    }
+
+    pub fn codes(self) -> Codes {
+        self.dtype.codes().unwrap_or(Codes::INT8)
+    }
+
+    pub fn range(self) -> Range {
+        self.affine.range(self.codes())
+    }
+
+    /// The same real numbers in another type.
+    fn retyped(self, dtype: TensorType) -> Self {
+        let shifted = |by| Self {
+            dtype,
+            affine: Affine::new(self.affine.scale, self.affine.zero_point + by),
+        };
+        match (self.dtype, dtype) {
+            (from, to) if from == to => self,
+            (TensorType::INT8, TensorType::UINT8) => shifted(128),
+            (TensorType::UINT8, TensorType::INT8) => shifted(-128),
+            _ => Self::covering(self.range(), dtype),
+        }
+    }
+
+    fn with_least_scale(self, least: f32) -> Self {
+        Self { affine: Affine::new(self.affine.scale.max(least), self.affine.zero_point), ..self }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Encodings {
+    /// The outputs of integer nodes.
+    pub written: BTreeMap<ValueKey, Encoding>,
+    /// The data inputs of integer nodes, by position.
+    pub read: BTreeMap<(NodeKey, usize), Encoding>,
+    /// The inputs and outputs of graphs that become integers.
+    pub borders: BTreeMap<ValueKey, Encoding>,
+}
+
+impl Encodings {
+    pub fn new(
+        model: &Model,
+        policy: &Policy,
+        forms: &Forms,
+        statistics: &Statistics,
+        sensitivity: &Sensitivity,
+    ) -> Result<Self> {
+        let mut encodings = Self::default();
+        for (end, range) in tied_ranges(model, forms, statistics) {
+            let encoding = Encoding::covering(range, policy.compute().dtype());
+            match end {
+                End::Read(node, position) => encodings.read.insert((node, position), encoding),
+                End::Written(key) => encodings.written.insert(key, encoding),
+                End::Border(key) => encodings.borders.insert(key, encoding),
+                End::Variable(..) => None,
+            };
+        }
+        let entries = Vec::from_iter(model.entries().into_iter().map(|entry| entry.graph));
+        for (id, graph) in model.graphs() {
+            let (links, imposed) = (graph.links(), HashMap::new());
+            let encodings = &mut encodings;
+            let mut encoder = Encoder {
+                id,
+                graph,
+                links,
+                policy,
+                forms,
+                statistics,
+                sensitivity,
+                imposed,
+                encodings,
+            };
+            encoder.impose_ranges();
+            graph.order.iter().try_for_each(|&at| encoder.encode(at))?;
+            if entries.contains(&id) {
+                encoder.encode_borders()?;
+            }
+        }
+        Ok(encodings)
+    }
+}
+
+struct Encoder<'a> {
+    id: GraphId,
+    graph: &'a Graph,
+    links: Links,
+    policy: &'a Policy,
+    forms: &'a Forms,
+    statistics: &'a Statistics,
+    sensitivity: &'a Sensitivity,
+    /// The encodings that sole readers want of values.
+    imposed: HashMap<ValueId, Encoding>,
+    encodings: &'a mut Encodings,
+}
+
+impl Encoder<'_> {
+    fn integer_form(&self, at: NodeId) -> Option<Form> {
+        self.forms
+            .get(&(self.id, at))
+            .map(|choice| choice.form)
+            .filter(|form| form.compute.is_integer())
+    }
+
+    /// Passes each range backwards through the operators that only select, where clipping the
+    /// input is the same as clipping the output.
+    fn impose_ranges(&mut self) {
+        for (&(id, value), &encoding) in &self.encodings.borders {
+            if id == self.id && self.links.readers(value).is_empty() {
+                self.imposed.insert(value, encoding);
+            }
+        }
+        for (at, node) in self.graph.nodes().rev() {
+            let Some(form) = self.integer_form(at) else { continue };
+            let (inputs, dtype) = (real_inputs(self.graph, node), form.compute.dtype());
+            for &(position, input) in &inputs {
+                let wanted = match node.outputs[..] {
+                    _ if self.links.sole_reader(input) != Some(at) || self.is_state(input) => None,
+                    _ if is_control_flow(node) => {
+                        self.encodings.read.get(&((self.id, at), position)).copied()
+                    }
+                    // XNNPACK is much faster where this operand has no zero point.
+                    _ if node.code == Op::BATCH_MATMUL
+                        && position == 1
+                        && dtype == TensorType::INT8 =>
+                    {
+                        let affine = Affine::symmetric(self.own(input, dtype).range(), Codes::INT8);
+                        Some(Encoding { dtype, affine })
+                    }
+                    [output]
+                        if scales(node) == Scales::Selected && self.graph[output].is_float() =>
+                    {
+                        let narrows =
+                            self.graph[output].len() < self.graph[input].len() || is_clamp(node);
+                        let is_decided = self.decided(output, dtype).is_some();
+                        (narrows || is_decided || inputs.len() > 1).then(|| self.own(output, dtype))
+                    }
+                    _ => None,
+                };
+                self.imposed.extend(wanted.map(|encoding| (input, encoding)));
+            }
+        }
+    }
+
+    /// The encoding that the file, the user or a reader has settled for a value.
+    fn decided(&self, value: ValueId, dtype: TensorType) -> Option<Encoding> {
+        let by_user = self
+            .policy
+            .ranges
+            .get(&(self.id, value))
+            .map(|&range| Encoding::covering(range, dtype));
+        let imposed = self.imposed.get(&value).copied().filter(|imposed| imposed.dtype == dtype);
+        by_user
+            .or(pin(self.graph, &self.links, value).map(|pinned| pinned.retyped(dtype)))
+            .or(imposed)
+    }
+
+    /// The best encoding for a value, whoever writes it.
+    fn own(&self, value: ValueId, dtype: TensorType) -> Encoding {
+        let key = (self.id, value);
+        let Some(profile) = self.statistics.get(&key) else {
+            return self
+                .decided(value, dtype)
+                .unwrap_or_else(|| Encoding::covering(constant_range(self.graph, value), dtype));
+        };
+        self.decided(value, dtype).unwrap_or_else(|| {
+            let (extremes, domain) = (profile.range(), self.domain(value));
+            let widened =
+                |factor: f32| Range { min: extremes.min * factor, max: extremes.max * factor };
+            let range = match dtype {
+                TensorType::INT16 => {
+                    widened(self.policy.headroom.get(&key).copied().unwrap_or(INT16_HEADROOM))
+                }
+                _ => {
+                    match ranges::best(
+                        profile,
+                        self.sensitivity.of(key),
+                        domain,
+                        self.policy.method,
+                    ) {
+                        range if self.policy.method.is_some() => range,
+                        range
+                            if self.links.producer(value).is_none()
+                                && range.width() > INPUT_SHRINKAGE * extremes.width() =>
+                        {
+                            extremes.within(domain)
+                        }
+                        range if self.is_ranked(value) => {
+                            Range { max: extremes.within(domain).max, ..range }
+                        }
+                        range => range,
+                    }
+                }
+            };
+            Encoding::covering(range, dtype)
+        })
+    }
+
+    /// The values beyond which all readers give the same result.
+    fn domain(&self, value: ValueId) -> Range {
+        let of = |reader: &NodeId| match self.graph[*reader].code {
+            Op::RELU | Op::RELU6 => Range { min: 0.0, ..Range::ALL },
+            Op::HARD_SWISH => Range { min: -3.0, ..Range::ALL },
+            Op::GELU => Range { min: -4.0, ..Range::ALL },
+            Op::LOGISTIC => Range { min: -9.0, max: 9.0 },
+            Op::TANH => Range { min: -4.5, max: 4.5 },
+            Op::SOFTMAX => self.deciding_scores(value, &self.graph[*reader]).unwrap_or(Range::ALL),
+            _ => Range::ALL,
+        };
+        let domain = self.links.readers(value).iter().map(of).reduce(Range::union);
+        domain
+            .filter(|_| !self.links.is_output(value) && !self.is_state(value))
+            .unwrap_or(Range::ALL)
+    }
+
+    /// The scores that have weight in a softmax, if enough rows were seen to tell.
+    fn deciding_scores(&self, value: ValueId, softmax: &Node) -> Option<Range> {
+        let profile = self
+            .statistics
+            .get(&(self.id, value))
+            .filter(|profile| profile.rows >= LEAST_SOFTMAX_ROWS)?;
+        let (softmax_bounds, beta) =
+            (profile.softmax_bounds?, softmax.options::<SoftmaxOptions>().beta);
+        let margin = (SOFTMAX_MARGIN + (*self.graph[value].shape.last()? as f32).ln()) / beta;
+        let scores = Range {
+            min: softmax_bounds.weakest_winner - margin,
+            max: softmax_bounds.strongest_loser.max(softmax_bounds.weakest_winner) + margin,
+        };
+        (beta > 0.0 && self.policy.method.is_none()).then(|| scores.union(Range::ZERO))
+    }
+
+    /// Whether the value is also the state of the recurrent operator that writes it.
+    fn is_state(&self, value: ValueId) -> bool {
+        let producer = self.links.producer(value).and_then(|at| ops::descriptor(&self.graph[at]));
+        producer.is_some_and(|descriptor| descriptor.lower_state.is_some())
+    }
+
+    /// Whether the largest elements may be picked from the value, so that clipping would tie them.
+    fn is_ranked(&self, value: ValueId) -> bool {
+        let ranks = |reader: &NodeId| {
+            matches!(
+                self.graph[*reader].code,
+                Op::SOFTMAX | Op::LOG_SOFTMAX | Op::ARG_MAX | Op::TOPK_V2
+            )
+        };
+        self.links.is_output(value) || self.links.readers(value).iter().any(ranks)
+    }
+
+    /// The encoding in which a value reaches a reader that takes any.
+    fn arriving(&self, value: ValueId, dtype: TensorType) -> Encoding {
+        let key = (self.id, value);
+        let border =
+            self.encodings.borders.get(&key).filter(|_| self.links.producer(value).is_none());
+        match self.encodings.written.get(&key).or(border) {
+            Some(&written) if written.dtype == dtype || dtype == TensorType::INT16 => {
+                written.retyped(dtype)
+            }
+            _ => self.own(value, dtype),
+        }
+    }
+
+    fn encode(&mut self, at: NodeId) -> Result<()> {
+        let (graph, node) = (self.graph, &self.graph[at]);
+        let Some(form) = self.integer_form(at).filter(|_| !is_control_flow(node)) else {
+            return Ok(());
+        };
+        let (inputs, dtype) = (real_inputs(graph, node), form.compute.dtype());
+        let mut read = Vec::from_iter(inputs.iter().map(|&(position, input)| {
+            let is_slope = node.code == Op::PRELU && position == 1;
+            self.arriving(input, if is_slope { TensorType::INT8 } else { dtype })
+        }));
+        let written = match (scales(node), real_outputs(graph, node).next()) {
+            (Scales::Fixed { int8, int16 }, _) => Some(Encoding {
+                dtype,
+                affine: if form.compute == Compute::Int8 { int8 } else { int16 },
+            }),
+            (Scales::Free, Some(_)) => None,
+            (_, Some(output)) if read.is_empty() || read.iter().any(|other| *other != read[0]) => {
+                let shared = self.own(output, dtype);
+                read.fill(shared);
+                Some(shared)
+            }
+            _ => {
+                // Comparisons of int16 go by the codes.
+                let all = read.iter().map(|encoding| encoding.range()).reduce(Range::union);
+                if let Some(all) = all.filter(|_| read.iter().any(|other| *other != read[0])) {
+                    read.fill(Encoding::covering(all, dtype));
+                }
+                read.first().copied()
+            }
+        };
+        for output in real_outputs(graph, node) {
+            let encoding = match written {
+                Some(encoding) => encoding,
+                None => {
+                    self.own(output, dtype).with_least_scale(self.least_scale(node, form, &read)?)
+                }
+            };
+            self.encodings.written.insert((self.id, output), encoding);
+        }
+        for ((position, _), encoding) in inputs.into_iter().zip(read) {
+            self.encodings.read.insert(((self.id, at), position), encoding);
+        }
+        Ok(())
+    }
+
+    fn least_scale(&self, node: &Node, form: Form, read: &[Encoding]) -> Result<f32> {
+        let scales = Vec::from_iter(read.iter().map(|encoding| encoding.affine.scale));
+        if let (Some(view), Some((dtype, _)), &[input]) =
+            (LayerView::of(self.graph, node), form.weights, &scales[..])
+        {
+            let peak = lanes::peak(self.graph[view.weights].tensor()?.values()?);
+            return Ok(input * peak / Codes::signed(dtype.bits()).max as f32 / MOST_MULTIPLIER);
+        }
+        Ok(ops::descriptor(node)
+            .map_or(0.0, |descriptor| (descriptor.least_output_scale)(&scales, form.compute)))
+    }
+
+    fn encode_borders(&mut self) -> Result<()> {
+        let (graph, io) = (self.graph, self.policy.io);
+        let borders = graph.inputs.iter().map(|&value| (value, io.inputs));
+        for (value, dtype) in borders.chain(graph.outputs.iter().map(|&value| (value, io.outputs)))
+        {
+            if dtype == TensorType::FLOAT32 || !graph[value].is_float() {
+                continue;
+            }
+            if !self.statistics.contains_key(&(self.id, value)) && !graph[value].is_constant() {
+                let name = &graph[value].name;
+                return Err(invalid!(
+                    "`{name}` has no range, so it cannot be {dtype}; give --calibration samples that reach it, or --range"
+                ));
+            }
+            let inner = if dtype == TensorType::UINT8 { TensorType::INT8 } else { dtype };
+            let encoding = self.arriving(value, inner).retyped(dtype);
+            self.encodings.borders.entry((self.id, value)).or_insert(encoding);
+        }
+        Ok(())
+    }
+}
+
+/// TFLite Micro does not rescale in all clamps, and a finer output scale would gain nothing.
+fn is_clamp(node: &Node) -> bool {
+    matches!(node.code, Op::RELU | Op::RELU6)
+}
+
+fn scales(node: &Node) -> Scales {
+    match ops::descriptor(node) {
+        Some(descriptor) if !is_clamp(node) => descriptor.scales,
+        _ => Scales::Selected,
+    }
+}

@@ -1,0 +1,106 @@
+//! Merges activations, and constant gains and offsets, into the operator before them.
+//!
+//! Each merge saves a tensor that would otherwise be rounded.
+
+use super::edit::{floats, is_on_a_grid, scaled_weights, set_input, vector};
+use crate::model::ir::{Graph, Node, NodeId, ValueId};
+use crate::model::schema::{ActivationFunctionType as Activation, BuiltinOperator as Op};
+use crate::model::tensor::Store;
+use crate::runtime::ops::LayerView;
+use crate::support::error::Result;
+
+pub fn fuse(graph: &mut Graph, store: &Store) -> Result<()> {
+    let links = graph.links();
+    let mut merged = vec![false; graph.node_count()];
+    for id in graph.order.clone() {
+        while !merged[id.index()]
+            && takes_activation(graph, &graph[id])
+            && let output = graph[id].outputs[0]
+            && let Some(reader) = links.sole_reader(output)
+            && let &[result] = &graph[reader].outputs[..]
+            && graph[result].is_float()
+            && let Some(activation) = absorb(graph, id, reader, output, store)?
+        {
+            graph[id].outputs[0] = result;
+            graph[id].activation_mut().into_iter().for_each(|slot| *slot = activation);
+            merged[reader.index()] = true;
+        }
+    }
+    graph.order.retain(|id| !merged[id.index()]);
+    Ok(())
+}
+
+/// Whether every runtime applies an activation that is fused into this node, and it has none yet.
+fn takes_activation(graph: &Graph, node: &Node) -> bool {
+    matches!(
+        node.code,
+        Op::CONV_2D
+            | Op::DEPTHWISE_CONV_2D
+            | Op::TRANSPOSE_CONV
+            | Op::FULLY_CONNECTED
+            | Op::ADD
+            | Op::SUB
+            | Op::MUL
+    ) && matches!(node.outputs[..], [output] if graph[output].is_float())
+        && node.operands().all(|input| !graph[input].is_quantized())
+        && node.clone().activation_mut().is_some_and(|slot| *slot == Activation::NONE)
+}
+
+/// Moves the arithmetic of `reader` into `id`, and returns the activation that is left to apply.
+fn absorb(
+    graph: &mut Graph,
+    id: NodeId,
+    reader: NodeId,
+    link: ValueId,
+    store: &Store,
+) -> Result<Option<Activation>> {
+    let node = graph[reader].clone();
+    Ok(match node.code {
+        Op::RELU => Some(Activation::RELU),
+        Op::RELU6 => Some(Activation::RELU6),
+        Op::RELU_N1_TO_1 => Some(Activation::RELU_N1_TO_1),
+        Op::ADD | Op::MUL => {
+            absorb_constant(graph, id, &node, link, store)?.then(|| node.activation())
+        }
+        _ => None,
+    })
+}
+
+fn absorb_constant(
+    graph: &mut Graph,
+    id: NodeId,
+    reader: &Node,
+    link: ValueId,
+    store: &Store,
+) -> Result<bool> {
+    let view = LayerView::of(graph, &graph[id]).filter(|view| view.is_affine(graph));
+    let (Some(view), Some(other)) = (view, reader.operands().find(|&input| input != link)) else {
+        return Ok(false);
+    };
+    let (shape, len) = (&graph[other].shape, graph[other].len());
+    let per_channel = len == 1 || (len == view.rows && shape.last() == Some(&len));
+    let fits = per_channel && shape.len() <= graph[link].shape.len();
+    // Masks and the like must stay where they can be seen.
+    let tame = |values: &Vec<f32>| values.iter().all(|x| x.abs() < 1e4);
+    let (Some(constant), Some(position)) =
+        (fits.then(|| floats(graph, other)).flatten().filter(tame), view.layer.bias)
+    else {
+        return Ok(false);
+    };
+    let mut bias = view.bias_values(graph)?;
+    let pairs = bias.iter_mut().zip(constant.iter().cycle());
+    if reader.code == Op::ADD {
+        pairs.for_each(|(bias, offset)| *bias += offset);
+    } else {
+        // A gain on a dense layer is mostly an attention scale, and a copy would unshare weights.
+        if len == 1 || is_on_a_grid(&graph[view.weights]) {
+            return Ok(false);
+        }
+        pairs.for_each(|(bias, gain)| *bias *= gain);
+        let scaled = graph.add_value(scaled_weights(graph, &view, Some(&constant), None, store)?);
+        set_input(&mut graph[id], view.layer.weights, scaled);
+    }
+    let bias = vector(graph, other, "", &bias)?;
+    set_input(&mut graph[id], position, bias);
+    Ok(true)
+}
