@@ -78,7 +78,8 @@ fn generate(declaration: &Declaration, kinds: &HashMap<&str, Kind>) -> String {
 }
 
 fn table(name: &str, members: &[&str], kinds: &HashMap<&str, Kind>) -> String {
-    let (mut fields, mut slot) = (String::new(), 0);
+    let mut fields = String::new();
+    let mut slot = 0;
     for member in members {
         let (member, attributes) = member.split_once(" (").unwrap_or((member, ""));
         let (member, default) = member.split_once(" = ").unwrap_or((member, ""));

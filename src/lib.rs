@@ -80,6 +80,6 @@ pub use support::error::{Error, ErrorKind, Printable, Result};
 pub use support::output::{check_output_path, write_atomically};
 pub use support::progress::Progress;
 pub use support::size::ByteSize;
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub use testing::hardening;
 pub use tflite::ModelFile;

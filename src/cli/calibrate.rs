@@ -21,7 +21,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, console: &Console) -> Result<Status> {
-    let (model, data) = (ModelFile::open(&args.model)?, args.reading.data(&args.calibration));
+    let model = ModelFile::open(&args.model)?;
+    let data = args.reading.data(&args.calibration);
     console.claim_output(&args.output, data.paths().chain(model.path()))?;
     let calibration = calibrate(&model, &data, console)?;
     calibration.save(&args.output)?;

@@ -31,7 +31,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, console: &Console) -> Result<Status> {
-    let (model, data) = (ModelFile::open(&args.model)?, args.reading.data(&args.calibration));
+    let model = ModelFile::open(&args.model)?;
+    let data = args.reading.data(&args.calibration);
     let mut taken = Vec::from_iter(data.paths().chain(model.path()));
     taken.extend(args.options.statistics.iter().map(PathBuf::as_path));
     taken.extend(args.options.recipe.iter().map(Path::new));

@@ -26,8 +26,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, console: &Console) -> Result<Status> {
-    let (model, data) =
-        (ModelFile::open(&args.model)?.section(args.section), args.reading.data(&args.data));
+    let model = ModelFile::open(&args.model)?.section(args.section);
+    let data = args.reading.data(&args.data);
     console.claim_output(&args.output, data.paths().chain(model.path()))?;
     let summary = run_to_npz(&model, &data, &args.options, console, &args.output)?;
     console.notices(&summary.notices);

@@ -66,12 +66,14 @@ pub fn run(
     mut each: impl FnMut(&str, Tensor) -> Result<()> + Send,
 ) -> Result<RunSummary> {
     let (model, chosen) = file.import_chosen()?;
-    let (feeds, program) = (data.feeds(&model)?, Program::new(&model, options.kernels));
+    let feeds = data.feeds(&model)?;
+    let program = Program::new(&model, options.kernels);
     let mut summary =
         RunSummary { outputs: Vec::new(), notices: chosen.notice.into_iter().collect() };
     progress.begin("Running", feeds.iter().map(|feed| feed.len()).sum());
     for feed in &feeds {
-        let (entry, first) = (&feed.entry, summary.outputs.len());
+        let entry = &feed.entry;
+        let first = summary.outputs.len();
         program.prepare(entry.graph).map_err(|error| file.blame(error))?;
         summary.notices.extend(feed.notices());
         summary.outputs.extend(entry.outputs.iter().map(|port| RunOutput {
@@ -148,7 +150,8 @@ impl Stack {
     }
 
     fn into_arrays(self, name: &str) -> Result<Vec<(String, Vec<u8>, Bytes)>> {
-        let (dtype, mut elements) = (self.dtype, self.elements.into_bytes()?);
+        let dtype = self.dtype;
+        let mut elements = self.elements.into_bytes()?;
         let mut array = |name: String, shape: &[usize]| {
             Ok((name, npy::header(dtype, shape)?, elements.split_to(dtype.bytes_for(shape)?)))
         };

@@ -56,7 +56,8 @@ impl Array {
     /// Piece `index` of the row-major elements, cut into pieces of the given shape.
     pub fn piece(&self, index: usize, shape: &[usize]) -> Result<Tensor> {
         let bytes = self.contents.as_ref().map_err(Clone::clone)?;
-        let (width, count) = (self.dtype.bytes_for(&[])?, element_count(shape));
+        let width = self.dtype.bytes_for(&[])?;
+        let count = element_count(shape);
         let first = index.saturating_mul(count);
         ensure!(
             self.dtype.bytes_for(&self.shape)? <= bytes.len()

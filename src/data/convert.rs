@@ -62,7 +62,8 @@ impl Slot {
     }
 
     fn integers(&self, shape: &[usize], values: &[i64]) -> Result<Tensor> {
-        let (dtype, width) = (self.dtype, self.dtype.bytes_for(&[])?);
+        let dtype = self.dtype;
+        let width = self.dtype.bytes_for(&[])?;
         let spare_bits = 64_usize.saturating_sub(8 * width);
         let range = match dtype {
             T::BOOL => 0..=1,

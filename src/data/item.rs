@@ -134,7 +134,9 @@ fn image(_: &[u8], _: &Slot, _: &ImageOptions) -> Result<Tensor> {
 
 /// Whole samples in the input's own type, with nothing between them.
 fn raw(file: Bytes, slot: &Slot) -> Result<Array> {
-    let (dtype, size, each) = (slot.dtype, file.len(), slot.dtype.bytes_for(&slot.shape)?);
+    let dtype = slot.dtype;
+    let size = file.len();
+    let each = slot.dtype.bytes_for(&slot.shape)?;
     ensure!(
         size > 0 && size.is_multiple_of(each),
         "it has {size} bytes, but {slot} of {dtype}, which is {each} bytes a sample; save data of \
@@ -167,8 +169,10 @@ mod tests {
 
     /// A small file of each format that a parser of ours reads.
     fn specimens() -> Vec<(Format, Vec<u8>)> {
-        let (header, elements) = (npy::header(TensorType::FLOAT32, &[2, 4]).unwrap(), [0; 32]);
-        let (mut archive, mut wav) = (Vec::new(), Cursor::new(Vec::new()));
+        let header = npy::header(TensorType::FLOAT32, &[2, 4]).unwrap();
+        let elements = [0; 32];
+        let mut archive = Vec::new();
+        let mut wav = Cursor::new(Vec::new());
         let arrays = [("x".to_owned(), header.clone(), elements.to_vec().into())];
         npy::write_archive(&mut archive, &arrays).unwrap();
         let sample_format = hound::SampleFormat::Int;

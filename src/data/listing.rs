@@ -37,7 +37,8 @@ pub fn list(key: &InputKey, path: &Path, notices: &mut Vec<String>) -> Result<Ve
 
 /// The items of a file that the user named.
 pub fn named_file(path: &Path) -> Result<Vec<Item>> {
-    let (bytes, shown) = (map_file(path)?, path.display());
+    let bytes = map_file(path)?;
+    let shown = path.display();
     ensure!(!bytes.is_empty(), "{shown}: the file is empty");
     ensure!(
         !bytes.starts_with(b"version https://git-lfs"),
@@ -83,7 +84,9 @@ fn samples_in(folder: &Path, notices: &mut Vec<String>) -> Result<(Format, Vec<P
 
 /// Every file under `root` that is not hidden. Links are followed, but to each folder only once.
 fn walk(root: &Path) -> Result<Vec<PathBuf>> {
-    let (mut files, mut folders, mut seen) = (Vec::new(), vec![root.to_owned()], HashSet::new());
+    let mut files = Vec::new();
+    let mut folders = vec![root.to_owned()];
+    let mut seen = HashSet::new();
     while let Some(folder) = folders.pop() {
         let place = || folder.display();
         if !seen.insert(folder.canonicalize().at(place)?) {
@@ -92,7 +95,8 @@ fn walk(root: &Path) -> Result<Vec<PathBuf>> {
         let mut inner = Vec::new();
         for entry in fs::read_dir(&folder).at(place)? {
             let entry = entry.at(place)?;
-            let (name, path) = (entry.file_name(), entry.path());
+            let name = entry.file_name();
+            let path = entry.path();
             if name.as_encoded_bytes().starts_with(b".") || name == "__MACOSX" {
                 continue;
             }

@@ -78,7 +78,8 @@ impl Header {
     fn array(self, file: impl FnOnce() -> Result<Bytes> + Send + 'static) -> Array {
         let elements = move || file().map(|file| file.slice(self.end.min(file.len())..));
         let mut array = Array::lazy(self.dtype, &self.shape, elements);
-        (array.fortran, array.big_endian) = (self.fortran, self.big_endian);
+        array.fortran = self.fortran;
+        array.big_endian = self.big_endian;
         array
     }
 }

@@ -28,7 +28,8 @@ pub fn read(file: &[u8], slot: &Slot, frame: Frame, options: &ImageOptions) -> R
             _ => [height, width],
         }
     };
-    let (mut shape, mut frame) = (slot.shape.clone(), frame);
+    let mut shape = slot.shape.clone();
+    let mut frame = frame;
     if let Some(axis) = frame.free_axis {
         frame.size = turned(size_of_image(&image));
         shape[axis..axis + 2].copy_from_slice(&frame.size);
@@ -88,14 +89,17 @@ fn resized(
     how: Resize,
 ) -> Result<DynamicImage> {
     let from = size_of_image(&image);
-    let ([height, width], [rows, columns]) = (from.map(|x| x as f64), wanted.map(|x| x as f64));
+    let [height, width] = from.map(|x| x as f64);
+    let [rows, columns] = wanted.map(|x| x as f64);
     let filter = ResizeAlg::Convolution(FilterType::CatmullRom);
-    let (mut options, mut to) = (ResizeOptions::new().resize_alg(filter).use_alpha(false), wanted);
+    let mut options = ResizeOptions::new().resize_alg(filter).use_alpha(false);
+    let mut to = wanted;
     match how {
         Resize::Stretch => {}
         Resize::Crop(fraction) => {
             let step = fraction * (height / rows).min(width / columns);
-            let (tall, wide) = ((step * rows).min(height), (step * columns).min(width));
+            let tall = (step * rows).min(height);
+            let wide = (step * columns).min(width);
             options = options.crop((width - wide) / 2.0, (height - tall) / 2.0, wide, tall);
         }
         Resize::Letterbox => {
@@ -103,7 +107,8 @@ fn resized(
             to = [height, width].map(|side| ((side * zoom).round() as usize).max(1));
         }
     }
-    let (rows, columns) = (to[0] as u32, to[1] as u32);
+    let rows = to[0] as u32;
+    let columns = to[1] as u32;
     let resized = if alpha {
         let bytes = resample::<U8x4>(&image.into_rgba8(), from, to, &options)?;
         ImageBuffer::from_raw(columns, rows, bytes).map(DynamicImage::ImageRgba8)
@@ -132,7 +137,8 @@ fn resample<P: PixelTrait>(
 /// Writes `image` to the middle of the frame.
 fn paste(image: &DynamicImage, frame: Frame, bgr: bool, pixels: &mut [u8]) {
     let Frame { size: [height, width], channels, planar, .. } = frame;
-    let ([rows, columns], depth) = (size_of_image(image), channels.max(3));
+    let [rows, columns] = size_of_image(image);
+    let depth = channels.max(3);
     let (pixel_step, channel_step) = if planar { (1, height * width) } else { (channels, 1) };
     let corner = (height - rows) / 2 * width + (width - columns) / 2;
     for (y, row) in image.as_bytes().chunks_exact(columns * depth).enumerate() {

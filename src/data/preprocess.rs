@@ -56,7 +56,8 @@ impl FromStr for Normalization {
         let parse = || match (text.split_once(".."), text.split_once('/')) {
             _ if text.eq_ignore_ascii_case("imagenet") => Some(Self::IMAGENET),
             (Some((low, high)), None) => {
-                let (low, high) = (low.parse::<f32>().ok()?, high.parse::<f32>().ok()?);
+                let low = low.parse::<f32>().ok()?;
+                let high = high.parse::<f32>().ok()?;
                 let std = 255.0 / (high - low);
                 Self::new(&[0.0 - low * std], &[std])
             }

@@ -21,7 +21,9 @@ pub fn read(file: &[u8], slot: &Slot) -> Result<Array> {
     let mut rows = Rows::new(&text);
     let headings = rows.skip_headings()?;
     let columns = Columns::choose(&headings, rows.width, slot)?;
-    let (mut spool, mut classes, mut count) = (Spool::default(), Vec::new(), 0);
+    let mut spool = Spool::default();
+    let mut classes = Vec::new();
+    let mut count = 0;
     loop {
         let found = rows.cells().count();
         ensure!(
@@ -35,7 +37,8 @@ pub fn read(file: &[u8], slot: &Slot) -> Result<Array> {
                 classes.extend((count % columns.steps == 0).then(|| cell.to_owned()));
             } else if columns.is_input[column] {
                 let value = number(cell).filter(|value| value.is_finite()).ok_or_else(|| {
-                    let (line, column) = (rows.line(), column + 1);
+                    let line = rows.line();
+                    let column = column + 1;
                     invalid!("line {line} has `{cell:.40}` in column {column}; expected a number")
                 })?;
                 spool.write_all(&value.to_ne_bytes())?;
@@ -46,7 +49,8 @@ pub fn read(file: &[u8], slot: &Slot) -> Result<Array> {
             break;
         }
     }
-    let (steps, samples) = (columns.steps, count / columns.steps);
+    let steps = columns.steps;
+    let samples = count / columns.steps;
     ensure!(samples > 0, "it has {count} rows, but {slot}, which needs {steps}");
     let shape = [&[samples], &slot.shape[..]].concat();
     let mut array = Array::lazy(TensorType::FLOAT64, &shape, || spool.into_bytes());
@@ -105,7 +109,8 @@ impl<'a> Rows<'a> {
                 .from_reader(text.as_bytes());
             Self { text, delimiter, reader, record: csv::StringRecord::new(), width }
         };
-        let (mut rows, mut widths) = (open(0), Vec::new());
+        let mut rows = open(0);
+        let mut widths = Vec::new();
         while widths.len() < LINES_SNIFFED && rows.advance().unwrap_or(false) {
             widths.push(rows.cells().count());
         }
@@ -228,7 +233,8 @@ mod tests {
             "Time (s),x,y,z,label\n0:01,1.5,2,-3,walk\n0:02,4,0.5,6,run\n",
         ];
         for text in dialects.map(Vec::from).into_iter().chain([wide]) {
-            let (shown, found) = (String::from_utf8_lossy(&text), table(&text, &[1, 3]));
+            let shown = String::from_utf8_lossy(&text);
+            let found = table(&text, &[1, 3]);
             let values = found.and_then(|array| array.whole()).expect(&shown);
             assert_eq!(values.cast::<f64>(), [1.5, 2.0, -3.0, 4.0, 0.5, 6.0], "{shown}");
         }

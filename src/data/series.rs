@@ -84,7 +84,9 @@ impl Series {
                 (batch, row, surveyed)
             }
         };
-        let (mut starts, mut rows, mut remarks) = (vec![0], 0, Vec::new());
+        let mut starts = vec![0];
+        let mut rows = 0;
+        let mut remarks = Vec::new();
         let mut classes = Vec::new();
         for (item, Survey { count, notice, classes: own }) in items.iter().zip(surveyed) {
             rows += count;
@@ -106,7 +108,8 @@ impl Series {
         if rows % batch > 0 {
             notices.push(format!("`{name}` takes batches of {batch}; {} left over", rows % batch));
         }
-        let (pixels, images) = (Frame::of(&slot).zip(slot.normalization(images)), images.clone());
+        let pixels = Frame::of(&slot).zip(slot.normalization(images));
+        let images = images.clone();
         Ok(Self { items, starts, slot, batch, images, pixels, classes, recent: Mutex::default() })
     }
 
@@ -145,7 +148,8 @@ impl Series {
 
     fn row(&self, row: usize) -> Result<Tensor> {
         let (position, offset) = self.locate(row);
-        let (item, array) = (&self.items[position], self.open(position)?);
+        let item = &self.items[position];
+        let array = self.open(position)?;
         let row = array.piece(offset, &item.cut(&array, &self.slot)?.shape).at(|| item)?;
         match self.pixels {
             Some((frame, by)) if row.dtype() == TensorType::UINT8 => frame.normalize(&row, by),

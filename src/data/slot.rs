@@ -49,7 +49,8 @@ impl Slot {
         let batched: Shape = [1].iter().chain(shape).copied().collect();
         let with_channel: Shape = batched.iter().chain(&[1]).copied().collect();
         let exact = [shape, &batched, &with_channel].into_iter().find(|shape| self.takes(shape));
-        let (given, wanted) = (squeezed(shape), squeezed(&self.shape));
+        let given = squeezed(shape);
+        let wanted = squeezed(&self.shape);
         let flattened = (given.len() == 1 || wanted.len() == 1)
             && element_count(shape) == element_count(&self.shape);
         exact

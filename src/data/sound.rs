@@ -75,7 +75,8 @@ pub fn read(file: Bytes, slot: &Slot) -> Result<Array> {
     let len = element_count(&shape);
     let mut array = Array::lazy(TensorType::FLOAT32, &shape, move || {
         let wave = decode(reader, window.channels)?;
-        let (wave, mut spool) = (wave.cast::<f32>(), Spool::default());
+        let wave = wave.cast::<f32>();
+        let mut spool = Spool::default();
         for at in 0..len {
             let x = match from == to {
                 true => wave.get(at).copied().unwrap_or(0.0),
@@ -101,7 +102,8 @@ fn decode(reader: WavReader<Cursor<Bytes>>, wanted: usize) -> Result<Tensor> {
         SampleFormat::Float => Box::new(reader.into_samples()),
         SampleFormat::Int => Box::new(reader.into_samples::<i32>().map(|x| Ok(x? as f32 * unit))),
     };
-    let (mut spool, mut frame) = (Spool::default(), Vec::new());
+    let mut spool = Spool::default();
+    let mut frame = Vec::new();
     for sample in samples {
         match sample {
             Err(hound::Error::IoError(_)) => break,
@@ -123,8 +125,10 @@ fn decode(reader: WavReader<Cursor<Bytes>>, wanted: usize) -> Result<Tensor> {
 /// Element `at` of the wave when it is read in steps of `step` frames, by a windowed sinc that
 /// also removes what the slower rate cannot hold.
 fn interpolate(wave: &[f32], channels: usize, at: usize, step: f64) -> f32 {
-    let (time, stretch) = ((at / channels) as f64 * step, step.max(1.0));
-    let (first, end) = (time - LOBES * stretch, time + LOBES * stretch);
+    let time = (at / channels) as f64 * step;
+    let stretch = step.max(1.0);
+    let first = time - LOBES * stretch;
+    let end = time + LOBES * stretch;
     let taps = first.ceil() as usize..(end.ceil() as usize).min(wave.len() / channels);
     let term = |tap: usize| {
         let angle = PI * (tap as f64 - time) / stretch;

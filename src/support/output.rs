@@ -87,7 +87,8 @@ fn replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::
         }
         write(file)
     };
-    let (folder, builder) = (folder_of(path), Builder::new());
+    let folder = folder_of(path);
+    let builder = Builder::new();
     #[cfg(target_os = "linux")]
     if let Some(mut file) = unnamed::create(folder) {
         fill(&mut file)?;

@@ -68,10 +68,12 @@ pub(crate) fn three_digits(count: u64) -> String {
     if count < 1000 {
         return format!("{count} ");
     }
-    let (mut number, mut prefix) = (count as f64, ' ');
+    let mut number = count as f64;
+    let mut prefix = ' ';
     for larger in "kMGTPE".chars() {
         if number >= 999.5 {
-            (number, prefix) = (number / 1000.0, larger);
+            number = number / 1000.0;
+            prefix = larger;
         }
     }
     let decimals = usize::from(number < 9.995) + usize::from(number < 99.95);

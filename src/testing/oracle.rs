@@ -59,7 +59,8 @@ impl Case {
 
     fn replay(&self, rounding: Rounding, expected: &[Run]) -> Result<()> {
         let model = self.model()?;
-        let (program, graph) = (Program::new(&model, rounding), &model.graphs[0]);
+        let program = Program::new(&model, rounding);
+        let graph = &model.graphs[0];
         let mut worker = Worker::default();
         for (inputs, outputs) in self.entry.inputs.iter().zip(expected) {
             let inputs = self.tensors(&model, &graph.inputs, inputs)?;
@@ -81,7 +82,8 @@ impl Case {
             TensorType::COMPLEX64 => Ok(tensor.cast().into()),
             _ => tensor.to_f32(),
         });
-        let (found, expected) = (found?, expected?);
+        let found = found?;
+        let expected = expected?;
         // Masks would swamp the mean.
         let ordinary: Vec<_> = expected.iter().map(|x| x.abs()).filter(|&x| x < 1e30).collect();
         let mean = ordinary.iter().sum::<f32>() / ordinary.len().max(1) as f32;
@@ -141,7 +143,8 @@ fn for_all_cases(check: impl Fn(&Case) -> Result<()> + std::panic::RefUnwindSafe
         Err(_) => Some(format!("{}: it panicked", case.entry.name)),
     };
     let failures: Vec<_> = cases.iter().filter_map(failure).collect();
-    let (failed, all) = (failures.len(), cases.len());
+    let failed = failures.len();
+    let all = cases.len();
     assert!(failures.is_empty(), "{failed} of {all} cases fail:\n{}", failures.join("\n"));
 }
 

@@ -63,7 +63,9 @@ impl Bundle {
     /// The file, as runs of bytes to write one after another. No section is copied.
     pub fn pieces(&self) -> Vec<Bytes> {
         static PADDING: [u8; ALIGNMENT] = [0; ALIGNMENT];
-        let (mut head, mut rest, mut end) = (self.head.to_vec(), Vec::new(), self.head.len());
+        let mut head = self.head.to_vec();
+        let mut rest = Vec::new();
+        let mut end = self.head.len();
         for Section { bytes, places, .. } in &self.sections {
             let begin = end.next_multiple_of(ALIGNMENT);
             rest.extend([Bytes::from_static(&PADDING[..begin - end]), bytes.clone()]);
@@ -119,7 +121,8 @@ fn section(reader: &mut Reader, entry: &Fields, file: &Bytes) -> Result<Section>
             model_type = Field::read(reader, &value, 0)?;
         }
     }
-    let (begin, end) = (required(entry, 1)?, required(entry, 2)?);
+    let begin = required(entry, 1)?;
+    let end = required(entry, 2)?;
     Ok(Section {
         bytes: part(file, [Element::read(reader, begin)?, Element::read(reader, end)?])?,
         is_model: Field::read(reader, entry, 3)? == Some(MODEL),
@@ -144,10 +147,12 @@ mod tests {
                 builder.end_table(start)
             }};
         }
-        let (key, text) = (builder.create_string("model_type"), builder.create_string("embedder"));
+        let key = builder.create_string("model_type");
+        let text = builder.create_string("embedder");
         let value = table!(0: text);
         let item = table!(0: key, 1: TEXT, 2: value);
-        let (items, at) = (builder.create_vector(&[item]), ALIGNMENT as u64);
+        let items = builder.create_vector(&[item]);
+        let at = ALIGNMENT as u64;
         let entries = [
             table!(0: items, 1: at, 2: at + 5, 3: MODEL),
             table!(1: 2 * at, 2: 2 * at + 6, 3: 4_u8),
@@ -185,7 +190,8 @@ mod tests {
 
     #[test]
     fn damage_gives_an_error_or_a_bundle_that_can_be_written() {
-        let (file, mut random) = (sample(), fastrand::Rng::with_seed(1));
+        let file = sample();
+        let mut random = fastrand::Rng::with_seed(1);
         let head = Bundle::parse(&file).unwrap().head.len();
         for len in (0..head).chain([file.len() - 1]) {
             assert!(Bundle::parse(&file.slice(..len)).is_err(), "{len}");

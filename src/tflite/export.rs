@@ -87,7 +87,8 @@ fn encode_outside(mut stored: schema::Model) -> Result<Bytes> {
     for (index, buffer) in
         stored.buffers.iter_mut().enumerate().skip(1).filter(|(i, _)| !inline.contains(i))
     {
-        (buffer.offset, buffer.size) = (1, buffer.data.len() as u64);
+        buffer.size = buffer.data.len() as u64;
+        buffer.offset = 1;
         moved.push((index, std::mem::take(&mut buffer.data)));
     }
     // Offsets have a fixed width, so filling them in does not change the flatbuffer's length.
@@ -192,8 +193,8 @@ impl Exporter {
         let needed = ops::descriptor(node)
             .map_or(ops::Version::FIRST, |d| d.version(&Site::new(graph, node)));
         self.release = self.release.max(needed.release);
-        let (custom_code, version) =
-            (node.custom_code.as_deref().map(str::to_owned), node.version.max(needed.number));
+        let custom_code = node.custom_code.as_deref().map(str::to_owned);
+        let version = node.version.max(needed.number);
         let opcode_index = *self
             .code_indices
             .entry((node.code, custom_code.clone(), version))
@@ -271,7 +272,8 @@ mod tests {
 
     #[test]
     fn a_round_trip_keeps_the_model_and_then_the_bytes() {
-        let (model, file) = (digits(), export(&digits()).unwrap());
+        let model = digits();
+        let file = export(&digits()).unwrap();
         let again = import(&file).unwrap();
         assert_eq!((&again.graphs, &again.signatures), (&model.graphs, &model.signatures));
         assert_eq!(export(&again).unwrap(), file);

@@ -72,7 +72,8 @@ impl Importer<'_> {
         if !inline.is_empty() || offset <= 1 {
             return Ok(inline.clone());
         }
-        let (end, len) = (offset.saturating_add(size), self.file.len());
+        let end = offset.saturating_add(size);
+        let len = self.file.len();
         ensure!(
             end <= len as u64,
             "the file is truncated: it has {len} bytes, but holds data up to byte {end}"

@@ -7,7 +7,8 @@ const TOKENIZER: &[u8] = b"the tokenizer's bytes";
 
 /// A folder that also has `in.litertlm`: the model, and then a tokenizer.
 fn desk() -> Desk {
-    let (desk, mut builder) = (Desk::new(), FlatBufferBuilder::new());
+    let desk = Desk::new();
+    let mut builder = FlatBufferBuilder::new();
     macro_rules! table {
         ($($slot:literal: $value:expr),*) => {{
             let start = builder.start_table();
@@ -15,7 +16,8 @@ fn desk() -> Desk {
             builder.end_table(start)
         }};
     }
-    let (key, text) = (builder.create_string("model_type"), builder.create_string("tf_lite_aux"));
+    let key = builder.create_string("model_type");
+    let text = builder.create_string("tf_lite_aux");
     let value = table!(0: text);
     let item = table!(0: key, 1: 9_u8, 2: value);
     let items = builder.create_vector(&[item]);
@@ -54,7 +56,8 @@ fn the_model_in_a_bundle_is_quantized_and_the_rest_kept() {
 
 #[test]
 fn the_recipe_of_a_bundle_can_be_replayed() {
-    let (desk, job) = (desk(), "in.litertlm -o out.litertlm");
+    let desk = desk();
+    let job = "in.litertlm -o out.litertlm";
     let first = desk.json(&format!("{job} --weights int4 --save-recipe recipe.json"));
     assert_eq!(first["forms"], desk.json(&format!("{job} --recipe recipe.json"))["forms"]);
 }

@@ -58,7 +58,8 @@ fn threads_do_not_change_the_figures() {
 
 #[test]
 fn what_cannot_be_judged_is_refused() {
-    let (desk, both) = (desk(), "check model.tflite damaged.tflite");
+    let desk = desk();
+    let both = "check model.tflite damaged.tflite";
     desk.says(both, 2, "needs data");
     desk.says(&format!("{both} --random 3"), 0, "random inputs");
     desk.says(&format!("{both} --data test.npz --max-drop 1"), 2, "needs labels");

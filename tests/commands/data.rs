@@ -36,7 +36,8 @@ fn outputs(desk: &Desk, data: &str) -> Vec<u8> {
 
 #[test]
 fn every_format_gives_the_same_outputs() {
-    let (desk, all) = (Desk::new(), [0, 1, 2].map(reals).concat());
+    let desk = Desk::new();
+    let all = [0, 1, 2].map(reals).concat();
     desk.write("plain.npy", floats("3, 8, 8, 1", &all));
     let columns = (0..all.len()).map(|at| all[at % 3 * 64 + at / 3]);
     let wide: Vec<_> = columns.flat_map(|x| f64::from(x).to_be_bytes()).collect();

@@ -25,7 +25,8 @@ fn commands(page: &str) -> Vec<String> {
 
 /// A desk with all that the pages take for granted.
 fn furnished(root: &Path) -> Desk {
-    let (desk, digits) = (Desk::new(), root.join("models/digits"));
+    let desk = Desk::new();
+    let digits = root.join("models/digits");
     for (name, source) in STAND_INS {
         desk.write(name, fs::read(digits.join(source)).unwrap());
     }

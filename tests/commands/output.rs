@@ -13,7 +13,8 @@ fn an_input_is_never_overwritten() {
 
 #[test]
 fn a_closed_pipe_is_no_failure() {
-    let (desk, (reader, writer)) = (Desk::new(), std::io::pipe().unwrap());
+    let desk = Desk::new();
+    let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let mut command = desk.command("inspect model.tflite");
     let done = command.stdout(writer).stderr(Stdio::piped()).output().unwrap();

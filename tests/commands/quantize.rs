@@ -33,8 +33,8 @@ fn an_error_budget_is_met() {
 
 #[test]
 fn an_accuracy_budget_needs_labels_and_is_met() {
-    let (desk, job) =
-        (Desk::new(), "model.tflite -o out.tflite --calibration test.npz --max-drop 3");
+    let desk = Desk::new();
+    let job = "model.tflite -o out.tflite --calibration test.npz --max-drop 3";
     desk.says(job, 2, "give --labels");
     let summary = desk.json(&format!("{job} --labels labels.npy"));
     assert!(summary["measurement"]["accuracy_drop"].as_f64().unwrap() <= 3.0);

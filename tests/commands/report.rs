@@ -23,14 +23,14 @@ fn large_report(desk: &Desk) -> Report {
     desk.damage_model("damaged.tflite");
     let [float, damaged] =
         ["model.tflite", "damaged.tflite"].map(|f| ModelFile::open(desk.path(f)).unwrap());
-    let (data, options) = (
-        Data::new().path(desk.path("test.npz")),
-        CheckOptions { layers: true, ..Default::default() },
-    );
+    let data = Data::new().path(desk.path("test.npz"));
+    let options = CheckOptions { layers: true, ..Default::default() };
     let mut found = check(&float, &damaged, &data, &options, &()).unwrap();
     let mut report = Report::new(&float, &damaged).unwrap();
-    let (score, cost) = (found.layers[0].clone(), report.layers[0].clone());
-    (found.layers, report.layers) = (vec![score; 2000], vec![cost; 2000]);
+    let score = found.layers[0].clone();
+    let cost = report.layers[0].clone();
+    found.layers = vec![score; 2000];
+    report.layers = vec![cost; 2000];
     let bell: Vec<_> =
         (-100..100).map(|x| (1e5 * (-f64::from(x * x) / 800.0).exp()).floor()).collect();
     let mut random = fastrand::Rng::with_seed(0);
@@ -38,13 +38,17 @@ fn large_report(desk: &Desk) -> Report {
         let name = if index == 700 { HOSTILE.to_owned() } else { format!("block_{index}/conv") };
         score.own_sqnr_db = if index == 700 { 5.0 } else { 35.0 + 15.0 * random.f64() };
         score.accumulated_sqnr_db = if index < 700 { 30.0 } else { 5.0 } + random.f64();
-        (score.name, cost.name, cost.bytes.0) = (name.clone(), name.clone(), random.u64(1..99_999));
+        score.name = name.clone();
+        cost.name = name.clone();
+        cost.bytes.0 = random.u64(1..99_999);
         report.histograms.push(TensorHistogram::new(&name, [-4.0, 4.0], &bell, [-2.5, 3.0]));
-        let (operator, reason) = ("LOG".to_owned(), HOSTILE.to_owned());
+        let operator = "LOG".to_owned();
+        let reason = HOSTILE.to_owned();
         report.float_operators.push(FloatOperator { name, operator, reason });
     }
-    (report.title, report.warnings, report.check) =
-        (HOSTILE.into(), vec![HOSTILE.into()], Some(found));
+    report.title = HOSTILE.into();
+    report.warnings = vec![HOSTILE.into()];
+    report.check = Some(found);
     report
 }
 

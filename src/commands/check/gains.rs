@@ -41,7 +41,8 @@ impl GainFit {
         }
         for (wants, gots) in reference.chunks(width).zip(candidate.chunks(width)) {
             for (sums, (&want, &got)) in self.channels.iter_mut().zip(wants.iter().zip(gots)) {
-                let (want, got) = (f64::from(want), f64::from(got));
+                let want = f64::from(want);
+                let got = f64::from(got);
                 sums.reference += want * want;
                 sums.mixed += want * got;
                 sums.candidate += got * got;

@@ -51,7 +51,8 @@ impl Gates {
         let mut gates = Vec::new();
         let mut gate = |name: &'static str, subject: &str, value: f64, limit: f64, unit| {
             let margin = if name.starts_with("min") { value - limit } else { limit - value };
-            let (subject, passed) = (subject.to_owned(), margin >= -SLACK);
+            let subject = subject.to_owned();
+            let passed = margin >= -SLACK;
             gates.push(Gate { name, subject, value, limit, unit, passed });
         };
         if let Some(limit) = self.min_sqnr {

@@ -52,8 +52,10 @@ impl<'a> Pairing<'a> {
         candidate: (GraphId, &'a Graph),
         inputs: impl Iterator<Item = (ValueId, ValueId)>,
     ) -> Self {
-        let (graph, mut search) = (candidate.1, Search::new(reference.1, candidate.1));
-        let (mut counterparts, mut layers): (HashMap<_, _>, _) = (inputs.collect(), Vec::new());
+        let graph = candidate.1;
+        let mut search = Search::new(reference.1, candidate.1);
+        let mut counterparts: HashMap<_, _> = inputs.collect();
+        let mut layers: _ = Vec::new();
         for (id, node) in graph.nodes() {
             let source = node.operands().find_map(|operand| counterparts.get(&operand).copied());
             for (position, &output) in node.outputs.iter().enumerate() {
@@ -225,7 +227,8 @@ impl Observer for Fitter<'_> {
             self.recorded.pairing;
         // Nothing comes after an output that could undo a gain.
         if !reference.outputs.contains(&layers[layer].reference) {
-            let (fit, got) = (&mut self.fits[layer], candidate.real(value, tensor.clone())?);
+            let fit = &mut self.fits[layer];
+            let got = candidate.real(value, tensor.clone())?;
             let want = unmasked(want, &got);
             fit.add(want.shape().last().copied().unwrap_or(1), want.cast(), got.cast());
             if !fit.is_undecided() {

@@ -43,14 +43,15 @@ impl Deviation {
 
     #[inline(always)]
     fn of_finite(reference: &[f32], candidate: &[f32]) -> Self {
-        let ((wants, want_rest), (gots, got_rest)) =
-            (reference.as_chunks::<LANES>(), candidate.as_chunks::<LANES>());
+        let (wants, want_rest) = reference.as_chunks::<LANES>();
+        let (gots, got_rest) = candidate.as_chunks::<LANES>();
         let [mut signal, mut noise, mut energy] = [[0.0_f64; LANES]; 3];
         let [mut error, mut peak] = [[0.0_f32; LANES]; 2];
         let larger = |a: f32, b: f32| if a > b { a } else { b };
         for (wants, gots) in wants.iter().zip(gots) {
             for lane in 0..LANES {
-                let (want, got) = (f64::from(wants[lane]), f64::from(gots[lane]));
+                let want = f64::from(wants[lane]);
+                let got = f64::from(gots[lane]);
                 signal[lane] += want * want;
                 noise[lane] += (want - got) * (want - got);
                 energy[lane] += got * got;
@@ -72,7 +73,8 @@ impl Deviation {
     #[inline(always)]
     pub fn push(&mut self, want: f32, got: f32) {
         if want.is_finite() && got.is_finite() {
-            let (w, g) = (f64::from(want), f64::from(got));
+            let w = f64::from(want);
+            let g = f64::from(got);
             *self += Self {
                 signal: w * w,
                 noise: (w - g) * (w - g),
@@ -81,7 +83,8 @@ impl Deviation {
                 peak: want.abs(),
             };
         } else if want != got && !(want.is_nan() && got.is_nan()) {
-            (self.noise, self.largest_error) = (f64::INFINITY, f32::INFINITY);
+            self.noise = f64::INFINITY;
+            self.largest_error = f32::INFINITY;
         }
     }
 
@@ -163,7 +166,8 @@ impl Mean {
 
 impl AddAssign for Mean {
     fn add_assign(&mut self, other: Self) {
-        (self.sum, self.count) = (self.sum + other.sum, self.count + other.count);
+        self.sum = self.sum + other.sum;
+        self.count = self.count + other.count;
     }
 }
 
@@ -194,8 +198,11 @@ pub fn divergence(reference: &[f32], candidate: &[f32]) -> f64 {
 
 /// The KL divergence of the softmaxes of two rows, and the logarithm of each one's denominator.
 pub fn logit_divergence(reference: &[f32], candidate: &[f32]) -> (f64, [f64; 2]) {
-    let (p_top, q_top) = (maximum(reference), maximum(candidate));
-    let (mut p_sum, mut q_sum, mut gap) = (0.0, 0.0, 0.0);
+    let p_top = maximum(reference);
+    let q_top = maximum(candidate);
+    let mut p_sum = 0.0;
+    let mut q_sum = 0.0;
+    let mut gap = 0.0;
     for (&want, &got) in reference.iter().zip(candidate) {
         let p = f64::from((want - p_top).exp());
         p_sum += p;
@@ -240,7 +247,8 @@ mod tests {
 
     #[test]
     fn divergences_agree_with_the_definition() {
-        let (p, q) = ([0.5_f32, 0.5], [0.25_f32, 0.75]);
+        let p = [0.5_f32, 0.5];
+        let q = [0.25_f32, 0.75];
         let expected = 0.5 * 2.0_f64.ln() + 0.5 * (2.0_f64 / 3.0).ln();
         assert!((divergence(&p, &q) - expected).abs() < 1e-6);
         let (kl, logs) = logit_divergence(&p.map(|p| p.ln() + 3.0), &q.map(f32::ln));

@@ -37,7 +37,9 @@ impl Tally {
         is_integer: bool,
         truth: &Truth,
     ) -> Self {
-        let (shape, want, got) = (reference.shape(), reference.cast(), candidate.cast());
+        let shape = reference.shape();
+        let want = reference.cast();
+        let got = candidate.cast();
         let width = shape.iter().rev().find(|&&axis| axis == want.len()).or(shape.last());
         let width = width.map_or(1, |&width| width.max(1));
         let rows = || want.chunks(width).zip(got.chunks(width));

@@ -78,9 +78,11 @@ struct Measured {
 
 impl<'a> Pair<'a> {
     pub fn new([reference, candidate]: [Side<'a>; 2], by_layer: bool) -> Result<Self> {
-        let (ours, theirs) = (&reference.feed.entry, &candidate.feed.entry);
+        let ours = &reference.feed.entry;
+        let theirs = &candidate.feed.entry;
         let outputs = pair_ports(&ours.outputs, &theirs.outputs).ok_or_else(|| {
-            let (found, expected) = (theirs.outputs.len(), ours.outputs.len());
+            let found = theirs.outputs.len();
+            let expected = ours.outputs.len();
             candidate.file.blame(invalid!("it has {found} outputs, not {expected}"))
         })?;
         let sources = pair_ports(&theirs.inputs, &ours.inputs).unwrap_or_default();
@@ -96,7 +98,8 @@ impl<'a> Pair<'a> {
         let mut fits = vec![GainFit::default(); pairing.len()];
         let [first, second] = &mut <[Worker; 2]>::default();
         for index in spread(reference.feed.len(), GAIN_SAMPLES) {
-            let (stored, mut recorder) = (reference.feed.stored(index)?, pairing.recorder());
+            let stored = reference.feed.stored(index)?;
+            let mut recorder = pairing.recorder();
             reference.run(
                 first,
                 index,
@@ -187,8 +190,8 @@ impl<'a> Pair<'a> {
             Some(pairing) => {
                 let mut recorder = pairing.recorder();
                 let wanted = reference.run(first, index, inputs, &mut recorder)?;
-                let (mut own, mut accumulated) =
-                    (recorder.comparer(true), recorder.comparer(false));
+                let mut own = recorder.comparer(true);
+                let mut accumulated = recorder.comparer(false);
                 candidate.run(third, index, converted.clone(), &mut own)?;
                 let got = candidate.run(second, index, converted, &mut accumulated)?;
                 let layers = own.deviations.into_iter().zip(accumulated.deviations);
@@ -196,7 +199,8 @@ impl<'a> Pair<'a> {
             }
         };
         let output = |(position, want): (usize, Tensor)| {
-            let (value, got) = (reference.output(position), &got[self.outputs[position]]);
+            let value = reference.output(position);
+            let got = &got[self.outputs[position]];
             let padded = (want.len() != got.len()).then(|| self.padded(position, &want, got));
             let padded = padded.transpose()?;
             let is_integer = !value.is_quantized() && !value.dtype.is_float();
@@ -211,8 +215,8 @@ impl<'a> Pair<'a> {
     /// `got` cut or padded with zeros to the length of `want`, for an output whose length depends
     /// on its values, such as a list of detections.
     fn padded(&self, position: usize, want: &Tensor, got: &Tensor) -> Result<Tensor> {
-        let (ours, theirs) =
-            (self.reference.output(position), self.candidate.output(self.outputs[position]));
+        let ours = self.reference.output(position);
+        let theirs = self.candidate.output(self.outputs[position]);
         ensure!(
             ours.shape == theirs.shape,
             "the models differ: the output `{}` has the shape {:?} in one and {:?} in the other",

@@ -36,7 +36,8 @@ impl Check {
             0 => case("both models run", ""),
             _ => self.gates.iter().map(gate_case).collect(),
         };
-        let (tests, failures) = (self.gates.len().max(1), self.missed().count());
+        let tests = self.gates.len().max(1);
+        let failures = self.missed().count();
         format!(
             "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n  <testsuite name=\"quantize \
              check\" tests=\"{tests}\" failures=\"{failures}\" errors=\"0\">\n{cases}  \

@@ -25,11 +25,13 @@ const REFERENCE_VERSIONS: [(Op, i32); 7] = [
 /// Every breach of the runtime contract, in execution order. An operator without a descriptor is
 /// only held to the rules for tensors.
 pub fn breaches(model: &Model) -> Vec<Breach> {
-    let (mut all, mut variables) = (Vec::new(), Variables::default());
+    let mut all = Vec::new();
+    let mut variables = Variables::default();
     for graph in &model.graphs {
         let links = graph.links();
         for (_, node) in graph.nodes() {
-            let (site, mut found) = (Site::new(graph, node), Found::default());
+            let site = Site::new(graph, node);
+            let mut found = Found::default();
             found.tensors(&site);
             if let Some(descriptor) = ops::descriptor(node) {
                 found.operator(&site, descriptor);
@@ -264,7 +266,8 @@ mod tests {
 
     #[test]
     fn parameters_are_held_to_the_descriptor() {
-        let (int8, int16) = (|s, z| codes(T::INT8, s, z), |s, z| codes(T::INT16, s, z));
+        let int8 = |s, z| codes(T::INT8, s, z);
+        let int16 = |s, z| codes(T::INT16, s, z);
         let cases = [
             (Op::MAXIMUM, vec![int8(0.5, 3); 2], int8(0.5, 3), B::NONE),
             (Op::MAXIMUM, vec![int8(0.5, 3); 2], int8(0.5, 4), B::CPU),

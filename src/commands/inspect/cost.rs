@@ -11,7 +11,8 @@ use crate::support::size::ByteSize;
 /// Each operator of each graph, apart from those that only unpack weights: their constants count
 /// for the layer that reads them. Bytes that several layers share count for the first.
 pub fn layers(model: &Model) -> Vec<LayerCost> {
-    let (mut layers, mut counted) = (Vec::new(), HashSet::new());
+    let mut layers = Vec::new();
+    let mut counted = HashSet::new();
     for graph in &model.graphs {
         let stored = stored_constants(graph);
         for (_, node) in graph.nodes() {
@@ -69,7 +70,8 @@ fn activations(graph: &Graph, node: &Node) -> String {
 
 /// The multiply-accumulates of a layer, for one call.
 fn macs(site: &Site) -> Option<u64> {
-    let (output, filter) = (site.output(0).ok()?, site.optional_input(1));
+    let output = site.output(0).ok()?;
+    let filter = site.optional_input(1);
     let per = |value: &Value, axis: usize| value.len().checked_div(*value.shape.get(axis)?);
     let kind = ops::descriptor(site.node).and_then(|descriptor| descriptor.layer).map(|l| l.kind);
     let (count, each) = match (kind, site.node.code) {

@@ -144,7 +144,8 @@ fn by_name<S: Serializer>(backends: &Backends, serializer: S) -> Result<S::Ok, S
 /// If the file is not a valid model.
 pub fn inspect(file: &ModelFile) -> Result<Inspection> {
     let (model, chosen) = file.import_chosen()?;
-    let (layers, breaches) = (layers(&model), breaches(&model));
+    let layers = layers(&model);
+    let breaches = breaches(&model);
     let signatures = model.entries().into_iter().map(|entry| {
         let borders =
             |ports: &[Port]| ports.iter().map(|p| border(&model[entry.graph], p)).collect();

@@ -22,7 +22,8 @@ impl Display for Inspection {
             Table::new(["Operator", ">Count", "Activations", "Weights", ">Size", ">MACs"]);
         for all in &self.operators {
             let [weights, bytes, macs] = cost_cells(&all.weights, all.bytes, all.macs);
-            let (operator, activations) = (all.operator.clone(), all.activations.clone());
+            let operator = all.operator.clone();
+            let activations = all.activations.clone();
             table.row([operator, all.count.to_string(), activations, weights, bytes, macs]);
         }
         write!(f, "\n{table}")?;

@@ -67,7 +67,8 @@ struct Evidence {
 
 impl Job<'_> {
     pub fn run(&self) -> Result<Outcome> {
-        let (options, mut summary) = (self.options, Summary::new(self.file.bytes().len()));
+        let options = self.options;
+        let mut summary = Summary::new(self.file.bytes().len());
         let (mut model, policy) =
             self.prepare(&mut summary.notices).map_err(|error| self.file.blame(error))?;
         let feeds = Vec::from_iter(
@@ -116,7 +117,8 @@ impl Job<'_> {
             };
             // The held-back samples go well beyond the others' ranges, so they cannot be spared.
             if loss(&plain)? > CLIPPING_LOSS * loss(&informed)? {
-                (plain, basis) = (informed, Basis::Calibration);
+                plain = informed;
+                basis = Basis::Calibration;
             }
         }
         let (calibrated, base) = self.balance(&builder, plain)?;
@@ -133,7 +135,8 @@ impl Job<'_> {
 
     /// The simplified model and what is asked of it. Whatever cannot be done is refused here.
     fn prepare(&self, notices: &mut Vec<String>) -> Result<(Model, Policy)> {
-        let (options, mut model) = (self.options, self.source.clone());
+        let options = self.options;
+        let mut model = self.source.clone();
         let resolution = self.recipe.map(|recipe| recipe.resolve(&model)).transpose()?;
         let gathers_dynamically = |(&(id, at), form): (&NodeKey, &Form)| {
             model[id][at].code == Op::GATHER && form.compute == Compute::Dynamic
@@ -230,7 +233,8 @@ impl Job<'_> {
         }
         let is_scarce =
             |split: &Split| !split.held_back.is_empty() && split.feed.len() < SCARCE_SAMPLES;
-        let (statistics, mut all_statistics) = (std::mem::take(&mut calibrator.statistics), None);
+        let statistics = std::mem::take(&mut calibrator.statistics);
+        let mut all_statistics = None;
         if !is_sketched && !options.has_error_budget() && splits.iter().any(is_scarce) {
             calibrator.statistics.clone_from(&statistics);
             splits.iter().try_for_each(|split| {
@@ -238,7 +242,8 @@ impl Job<'_> {
             })?;
             all_statistics = Some(calibrator.statistics);
         }
-        let (traces, measured) = (calibrator.traces, splits.iter().map(Split::measured).collect());
+        let traces = calibrator.traces;
+        let measured = splits.iter().map(Split::measured).collect();
         let basis = if splits.iter().any(|split| split.held_back.is_empty()) {
             Basis::Calibration
         } else {
@@ -274,8 +279,8 @@ impl Job<'_> {
     }
 
     fn search(&self, search: &Search, base: Candidate) -> Result<Candidate> {
-        let (Options { min_sqnr, max_drop, max_size, fast, block_size, .. }, policy) =
-            (self.options, search.builder.policy);
+        let Options { min_sqnr, max_drop, max_size, fast, block_size, .. } = self.options;
+        let policy = search.builder.policy;
         let budget = Goal::Budget { min_sqnr: *min_sqnr, max_drop: *max_drop };
         let is_free = !fast && self.recipe.is_none() && base.evaluation.is_some();
         let found = match max_size {

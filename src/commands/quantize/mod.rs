@@ -81,8 +81,8 @@ pub fn quantize(
     check_data(options, &feeds)?;
     let mut outcome =
         Job { file, source: &source, feeds, options, recipe: recipe.as_ref(), progress }.run()?;
-    let (summary, pieces) =
-        (std::mem::take(&mut outcome.summary), vec![outcome.candidate.file.clone()]);
+    let summary = std::mem::take(&mut outcome.summary);
+    let pieces = vec![outcome.candidate.file.clone()];
     Ok(Quantized {
         summary,
         original: file.clone(),
@@ -99,15 +99,14 @@ fn quantize_bundle(
     recipe: Option<&Recipe>,
     progress: &dyn Progress,
 ) -> Result<Quantized> {
-    let (mut bundle, mut summary) =
-        (Bundle::parse(file.bytes())?, Summary::new(file.bytes().len()));
-    let (mut models, mut misfit) = (Vec::new(), None);
+    let mut bundle = Bundle::parse(file.bytes())?;
+    let mut summary = Summary::new(file.bytes().len());
+    let mut models = Vec::new();
+    let mut misfit = None;
     for (at, section) in bundle.sections.iter().enumerate().filter(|(_, section)| section.is_model)
     {
-        let (name, own) = (
-            section.model_type.clone().unwrap_or_else(|| format!("section {at}")),
-            ModelFile::from_bytes(section.bytes.clone()),
-        );
+        let name = section.model_type.clone().unwrap_or_else(|| format!("section {at}"));
+        let own = ModelFile::from_bytes(section.bytes.clone());
         let recipe = match recipe.map(|recipe| recipe.for_section(section.model_type.as_deref())) {
             Some(None) => continue,
             recipe => recipe.flatten(),

@@ -21,7 +21,8 @@ impl Quantized {
         let [part @ Part { section: None, .. }] = &self.parts[..] else {
             return Err(unsupported!("a report covers one model, not a bundle"));
         };
-        let (file, summary) = (self.to_file(), &self.summary);
+        let file = self.to_file();
+        let summary = &self.summary;
         let mut report = Report::new(&self.original, &file)?;
         report.warnings.clone_from(&summary.warnings);
         report.float_operators.clone_from(&summary.float_operators);
@@ -45,7 +46,8 @@ impl Quantized {
 }
 
 fn histograms(outcome: &Outcome, progress: &dyn Progress) -> Result<Vec<TensorHistogram>> {
-    let (model, written) = (&outcome.calibrated.model, &outcome.candidate.draft.encodings.written);
+    let model = &outcome.calibrated.model;
+    let written = &outcome.candidate.draft.encodings.written;
     let request = Request {
         values: Some(written.keys().copied().collect()),
         histograms: true,
@@ -60,7 +62,8 @@ fn histograms(outcome: &Outcome, progress: &dyn Progress) -> Result<Vec<TensorHi
         graph.nodes().flat_map(|(_, node)| &node.outputs).map(move |&value| (id, value))
     });
     let histogram = |key @ (id, value)| {
-        let (profile, chosen) = (calibrator.statistics.get(&key)?, written.get(&key)?.range());
+        let profile = calibrator.statistics.get(&key)?;
+        let chosen = written.get(&key)?.range();
         let span = profile.range().union(chosen);
         let counts = profile.histogram.as_ref()?.linear(span, BINS);
         Some(TensorHistogram::new(

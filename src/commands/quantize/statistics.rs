@@ -49,7 +49,8 @@ pub fn calibrate(file: &ModelFile, data: &Data, progress: &dyn Progress) -> Resu
         &Store::default(),
     )?;
     legalize(&mut model, Target::Micro, true)?;
-    let (mut notices, mut warnings) = (Vec::new(), Vec::new());
+    let mut notices = Vec::new();
+    let mut warnings = Vec::new();
     let feeds = Vec::from_iter(feeds.iter().map(|feed| feed.screened(&mut notices, &mut warnings)));
     let samples = feeds.iter().map(|feed| feed.len()).sum();
     let mut calibrator =
@@ -83,7 +84,8 @@ impl Display for Calibration {
 
 /// Merges saved statistics, ours or litert-quantizer's, for `model`, which was imported from `bytes`.
 pub fn load(paths: &[PathBuf], model: &Model, bytes: &[u8]) -> Result<Statistics> {
-    let (mut statistics, fingerprint) = (Statistics::new(), fingerprint(bytes));
+    let mut statistics = Statistics::new();
+    let fingerprint = fingerprint(bytes);
     for path in paths {
         let json = map_file(path)?;
         let merged = match StatisticsFile::parse(&json) {
@@ -98,7 +100,8 @@ pub fn load(paths: &[PathBuf], model: &Model, bytes: &[u8]) -> Result<Statistics
 }
 
 fn merge_ranges(statistics: &mut Statistics, model: &Model, json: &[u8]) -> Result<()> {
-    let (ranges, mut matched) = (calibration_ranges(json)?, HashMap::new());
+    let ranges = calibration_ranges(json)?;
+    let mut matched = HashMap::new();
     for (id, graph) in model.graphs() {
         let computed = graph.values().filter(|(_, value)| value.is_float() && !value.is_constant());
         matched.extend(

@@ -94,12 +94,14 @@ impl Summary {
     ) -> Result<()> {
         self.bytes = candidate.file.len().into();
         for (&(id, at), choice) in &candidate.draft.forms {
-            let (graph, node) = (&calibrated.model[id], &calibrated.model[id][at]);
+            let graph = &calibrated.model[id];
+            let node = &calibrated.model[id][at];
             *self.forms.entry(form_name(choice.form)).or_default() += 1;
             if let Some(reason) =
                 choice.reason.as_ref().filter(|_| !choice.form.compute.is_integer())
             {
-                let (name, operator) = (graph.name_of(node).to_owned(), node.kind());
+                let name = graph.name_of(node).to_owned();
+                let operator = node.kind();
                 self.float_operators.push(FloatOperator {
                     name,
                     operator,
@@ -205,11 +207,9 @@ fn under_floor(
     options: &Options,
 ) -> Option<String> {
     let score = floor.worst(evaluation).filter(|_| floor.shortfall(evaluation) > 0.0)?;
-    let (name, sqnr, bound) = (
-        shortened(&score.probe.name),
-        score.sqnr_db.value,
-        score.sqnr_db.value - score.sqnr_db.margin,
-    );
+    let name = shortened(&score.probe.name);
+    let sqnr = score.sqnr_db.value;
+    let bound = score.sqnr_db.value - score.sqnr_db.margin;
     let finding = match score.mean_db.filter(|_| bound >= FLOOR_DB) {
         Some(mean) => format!(
             "`{name}` reaches only {:.1} dB without its mean over the samples, where {CENTRED_FLOOR_DB} is safe",

@@ -80,7 +80,8 @@ pub struct Member<'a> {
 
 impl<'a> Member<'a> {
     fn new(number: usize, rule: &'a Rule) -> Result<Self> {
-        let (name, operation) = (&rule.operation, Operation::named(&rule.operation));
+        let name = &rule.operation;
+        let operation = Operation::named(&rule.operation);
         ensure!(
             operation.is_some() || name == ANY,
             "the operation `{name}` is not `*`, INPUT, OUTPUT or an operator, such as CONV_2D"
@@ -121,7 +122,8 @@ pub struct Ranking<'a> {
 
 impl<'a> Ranking<'a> {
     pub fn new(rules: &'a [Rule]) -> Result<Self> {
-        let (mut groups, mut places) = (Vec::<Vec<Member>>::new(), HashMap::new());
+        let mut groups = Vec::<Vec<Member>>::new();
+        let mut places = HashMap::new();
         let mut replaced = Vec::new();
         for (number, rule) in (1..).zip(rules) {
             let new = Member::new(number, rule).at(|| format!("rule {number}"))?;
@@ -144,7 +146,8 @@ impl<'a> Ranking<'a> {
         let mut winner = None;
         for member in &mut self.members {
             if member.applies(subject).at(|| format!("rule {}", member.number))? {
-                (member.has_applied, winner) = (true, Some(member.rule));
+                winner = Some(member.rule);
+                member.has_applied = true;
             }
         }
         Ok(winner)

@@ -16,7 +16,8 @@ fn everything(compute: Compute, stored: WeightType) -> Rule {
 }
 
 pub fn rules(name: &str) -> Option<Vec<Rule>> {
-    let (int8, int4) = (WeightType::Int8, WeightType::Int4);
+    let int8 = WeightType::Int8;
+    let int4 = WeightType::Int4;
     let asymmetric = |rule: Rule| rule.configured(|config| config.weights.symmetric = false);
     Some(vec![match name {
         "static_wi8_ai8" | "default_a8w8" => everything(Int8, int8),

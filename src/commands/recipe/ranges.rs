@@ -52,7 +52,8 @@ fn end(json: &Json, further: fn(f32, f32) -> f32) -> Option<f32> {
 
 /// `json` with `null` for each of the words that Python writes for numbers that are not finite.
 fn standard(mut json: &[u8]) -> Vec<u8> {
-    let (mut result, mut in_string) = (Vec::with_capacity(json.len()), false);
+    let mut result = Vec::with_capacity(json.len());
+    let mut in_string = false;
     while let [first, ..] = *json {
         let words = ["NaN", "Infinity", "-Infinity"].map(str::as_bytes);
         let word = words.into_iter().find(|word| !in_string && json.starts_with(word));

@@ -34,7 +34,8 @@ struct Resolver<'a> {
 /// With `is_users`, rules that have no effect are reported.
 pub fn resolve(rules: &[Rule], model: &Model, is_users: bool) -> Result<Resolution> {
     let mut resolver = Resolver { ranking: Ranking::new(rules)?, notices: BTreeSet::new() };
-    let (sheltered, mut forms) = (resolver.sheltered(model)?, HashMap::new());
+    let sheltered = resolver.sheltered(model)?;
+    let mut forms = HashMap::new();
     let mut unlisted = BTreeSet::new();
     for (id, graph) in model.graphs() {
         let fixed = fixed_values(graph);
@@ -66,7 +67,8 @@ pub fn resolve(rules: &[Rule], model: &Model, is_users: bool) -> Result<Resoluti
 }
 
 fn subject(graph: &Graph, (graph_id, id): (GraphId, NodeId), is_sheltered: bool) -> Subject {
-    let (operation, scope) = (Operation::of(&graph[id]), node_scope(graph, &graph[id]));
+    let operation = Operation::of(&graph[id]);
+    let scope = node_scope(graph, &graph[id]);
     Subject { operation, scope, position: Some([graph_id.index(), id.index()]), is_sheltered }
 }
 
@@ -108,7 +110,8 @@ fn idle_rules(ranking: &Ranking) -> Vec<String> {
         notices.push(format!("rule {old} has no effect: rule {new} has its regex and replaces it"));
     }
     for member in &ranking.members {
-        let (number, Rule { regex, operation, .. }) = (member.number, member.rule);
+        let number = member.number;
+        let Rule { regex, operation, .. } = member.rule;
         for key in member.rule.unknown_keys() {
             notices.push(format!("rule {number} has the unknown key `{key}`, which is ignored"));
         }

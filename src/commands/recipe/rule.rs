@@ -207,7 +207,8 @@ impl Rule {
             explicit_dequantize: in_float,
             ..Config::default()
         });
-        let (regex, operation) = (regex.to_owned(), operation.to_owned());
+        let regex = regex.to_owned();
+        let operation = operation.to_owned();
         Self { regex, operation, algorithm_key, op_config, position: None, unknown: Map::new() }
     }
 

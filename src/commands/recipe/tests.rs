@@ -12,7 +12,8 @@ const FLOAT: Form = Form::FLOAT;
 
 /// A chain of operators, each with its name and the shape of its weights.
 fn chain(nodes: &[(Op, &str, &[usize])]) -> Model {
-    let (mut graph, float) = (Graph::default(), TensorType::FLOAT32);
+    let mut graph = Graph::default();
+    let float = TensorType::FLOAT32;
     let mut last = graph.add_value(Value::new("input", float, &[1, 64]));
     graph.inputs.push(last);
     for &(code, name, shape) in nodes {
@@ -138,7 +139,8 @@ fn mistakes_are_named() {
 #[test]
 fn sections_take_their_own_recipe_or_the_default() {
     let folder = tempfile::tempdir().unwrap();
-    let (map, own) = (folder.path().join("map.json"), written(&[("a", "*", FLOAT)]).unwrap());
+    let map = folder.path().join("map.json");
+    let own = written(&[("a", "*", FLOAT)]).unwrap();
     std::fs::write(folder.path().join("own.json"), own.to_json()).unwrap();
     std::fs::write(&map, r#"{"embedder": "own.json", "default": "static_wi8_ai8"}"#).unwrap();
     let recipe = Recipe::load(&map).unwrap();
@@ -164,7 +166,8 @@ fn a_saved_recipe_gives_the_same_forms() {
         form(Int8, 4, Granularity::Tensor),
         form(Int16, 8, Channel),
     ];
-    let (others, mut random) = ([FLOAT, bare(Int8), bare(Int16)], fastrand::Rng::with_seed(1));
+    let others = [FLOAT, bare(Int8), bare(Int16)];
+    let mut random = fastrand::Rng::with_seed(1);
     let types = [TensorType::FLOAT32, TensorType::INT8, TensorType::UINT8, TensorType::INT16];
     for _ in 0..100 {
         let node = |_| {
@@ -175,7 +178,8 @@ fn a_saved_recipe_gives_the_same_forms() {
             }
         };
         let (nodes, chosen): (Vec<_>, Vec<_>) = (0..8).map(node).unzip();
-        let (model, io) = (chain(&nodes), [0; 2].map(|_| types[random.usize(..4)]));
+        let model = chain(&nodes);
+        let io = [0; 2].map(|_| types[random.usize(..4)]);
         let saved = Recipe::from_forms(&model, |_, node| chosen[node.index()], io).to_json();
         let recipe = Recipe::from_json(&saved).unwrap();
         assert_eq!(forms(&recipe, &model), chosen);

@@ -68,7 +68,8 @@ pub fn assign<'a>(
     };
     listings.into_iter().try_for_each(|listing| matcher.take(listing))?;
     let Matcher { shares, labels, unused, .. } = matcher;
-    let (mut covered, mut gaps) = (Vec::new(), Vec::new());
+    let mut covered = Vec::new();
+    let mut gaps = Vec::new();
     for (door, shares) in doors.iter().zip(shares) {
         let lacking = door.slots.iter().zip(&shares).filter(|(_, share)| share.items.is_empty());
         let lacking: Vec<_> = lacking.map(|(slot, _)| &slot.name).collect();
@@ -91,7 +92,8 @@ pub fn assign<'a>(
 
 /// The inputs that each name may mean. Signatures' names hide tensors' names.
 fn names(doors: &[EntryInputs]) -> HashMap<String, Vec<Place>> {
-    let (mut names, mut tensors) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
+    let mut names = HashMap::<_, Vec<_>>::new();
+    let mut tensors = HashMap::<_, Vec<_>>::new();
     for (d, EntryInputs { entry, tensor_names, .. }) in doors.iter().enumerate() {
         for (s, (port, tensor)) in entry.inputs.iter().zip(tensor_names).enumerate() {
             names.entry(port.name.clone()).or_default().push((d, s));

@@ -126,7 +126,8 @@ impl Data {
         shares: Vec<Share>,
         mut notices: Vec<String>,
     ) -> Result<Feed> {
-        let (mut columns, mut labels) = (Vec::<Column>::new(), None);
+        let mut columns = Vec::<Column>::new();
+        let mut labels = None;
         for (slot, Share { items, classes }) in door.slots.iter().zip(shares) {
             let series = Series::new(items, slot, &self.images, &mut notices)?;
             let len = columns.first().map_or(series.len(), |first| first.samples.len());
@@ -169,7 +170,8 @@ impl Feed {
 
     /// A feed of tensors that are already as the graph takes them, one for each input.
     pub fn from_samples(entry: Entry, samples: Vec<Vec<Tensor>>) -> Self {
-        let (len, mut columns) = (samples.len(), vec![Vec::new(); entry.inputs.len()]);
+        let len = samples.len();
+        let mut columns = vec![Vec::new(); entry.inputs.len()];
         for sample in samples {
             columns.iter_mut().zip(sample).for_each(|(all, one)| all.push(one.into_shared()));
         }
@@ -225,7 +227,8 @@ impl Feed {
 
     /// The same samples for another model with the same interface, whatever its border types.
     pub fn for_model(&self, model: &Model) -> Result<Self> {
-        let (mut entries, key) = (model.entries(), &self.entry.key);
+        let mut entries = model.entries();
+        let key = &self.entry.key;
         let only = (entries.len() == 1).then_some(0);
         let position = entries.iter().position(|entry| entry.key == *key).or(only);
         let position = position.ok_or_else(|| invalid!("it has no signature `{key}`"))?;

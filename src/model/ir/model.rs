@@ -85,7 +85,9 @@ impl Model {
 
     /// `root` and every graph that it can call, each once.
     pub fn reachable(&self, root: GraphId) -> Vec<GraphId> {
-        let (mut seen, mut found, mut next) = (vec![false; self.graphs.len()], vec![], vec![root]);
+        let mut seen = vec![false; self.graphs.len()];
+        let mut found = vec![];
+        let mut next = vec![root];
         while let Some(graph) = next.pop() {
             if !std::mem::replace(&mut seen[graph.index()], true) {
                 found.push(graph);

@@ -25,7 +25,8 @@ impl Graph {
         };
         let (run, scales, zero_points): (usize, Vec<f32>, Vec<f32>) = match quantization.details {
             Details::None => {
-                let (shape, count) = (tensor.shape(), quantization.scales.len());
+                let shape = tensor.shape();
+                let count = quantization.scales.len();
                 ensure!(
                     count == 1 || shape.get(quantization.axis) == Some(&count),
                     "`{}` has the wrong number of scales",

@@ -108,7 +108,8 @@ impl Graph {
             );
         }
         let Some(quantization) = &value.quantization else { return Ok(()) };
-        let (scales, axis) = (quantization.scales.len(), quantization.axis);
+        let scales = quantization.scales.len();
+        let axis = quantization.axis;
         let zero_points = quantization.zero_points.len();
         ensure!(
             scales == 0 || scales == zero_points,

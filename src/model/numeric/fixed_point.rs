@@ -72,7 +72,8 @@ mod tests {
     fn multipliers_stay_within_a_step_of_the_real_product() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..10_000 {
-            let (ratio, x) = ((random.f64() * 20.0 - 17.0).exp2(), random.i32(-100_000..100_000));
+            let ratio = (random.f64() * 20.0 - 17.0).exp2();
+            let x = random.i32(-100_000..100_000);
             let error = f64::from(Multiplier::new(ratio).apply(x)) - ratio * f64::from(x);
             assert!(error.abs() <= 0.76, "{x} * {ratio} is off by {error}");
         }

@@ -55,7 +55,8 @@ mod tests {
         for (bits, codes, bytes) in
             [(4, &[-8, 7, -1][..], &[0x78, 0x0f][..]), (2, &[-2, 1, 0, -1, 1], &[0b1100_0110, 1])]
         {
-            let (mut packed, mut back) = (vec![0; bytes.len()], vec![0; codes.len()]);
+            let mut packed = vec![0; bytes.len()];
+            let mut back = vec![0; codes.len()];
             pack(codes, bits, &mut packed);
             unpack(&packed, bits, &mut back);
             assert_eq!((&packed[..], &back[..]), (bytes, codes));

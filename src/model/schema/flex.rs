@@ -40,13 +40,15 @@ fn entries(bytes: &[u8]) -> Option<Vec<(&[u8], f64)>> {
     let width = (root_type >> 2 == MAP).then_some(1 << (root_type & 3))?;
     // Before the values come their keys, the width of a key's offset, and their count.
     let header = values.checked_sub(3 * width)?;
-    let (keys, key_width) = (follow(header, width)?, word(header + width, width)? as usize);
+    let keys = follow(header, width)?;
+    let key_width = word(header + width, width)? as usize;
     let count = word(header + 2 * width, width)?;
     let types = bytes.get(values..)?.get((count as usize).checked_mul(width)?..)?;
     let mut entries = Vec::new();
     for index in 0..count.min(MOST_ENTRIES) as usize {
         let key = follow(keys.checked_add(index.checked_mul(key_width)?)?, key_width)?;
-        let (bits, spare) = (word(values + index * width, width)?, 64 - 8 * width);
+        let bits = word(values + index * width, width)?;
+        let spare = 64 - 8 * width;
         let number = match (types.get(index)? >> 2, width) {
             (INT, _) => ((bits << spare) as i64 >> spare) as f64,
             (UINT | BOOL, _) => bits as f64,

@@ -69,8 +69,8 @@ impl Reader<'_> {
     /// The start and the length of the vector whose offset is at `at`.
     fn vector(&mut self, at: usize, element_size: usize) -> Result<(usize, usize)> {
         let header = self.follow(at)?;
-        let (start, count) =
-            (header.saturating_add(4), <u32 as Element>::read(self, header)? as usize);
+        let start = header.saturating_add(4);
+        let count = <u32 as Element>::read(self, header)? as usize;
         let end = start.saturating_add(count.saturating_mul(element_size));
         if end > self.file.len() {
             return Err(self.damaged(end));

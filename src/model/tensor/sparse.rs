@@ -37,7 +37,8 @@ impl Tensor {
         if dense.is_empty() {
             return Ok(dense);
         }
-        let (target, mut values) = (dense.bytes_mut(), values.chunks_exact(size));
+        let target = dense.bytes_mut();
+        let mut values = values.chunks_exact(size);
         visit(&levels, 0, 0, &mut |offset| {
             let value =
                 values.next().ok_or_else(|| invalid!("it lists more values than it has"))?;
@@ -50,7 +51,8 @@ impl Tensor {
 
 fn levels(shape: &[usize], sparsity: &SparsityParameters) -> Result<Vec<Level>> {
     let SparsityParameters { traversal_order: order, block_map, dim_metadata } = sparsity;
-    let (rank, count) = (shape.len(), shape.len() + block_map.len());
+    let rank = shape.len();
+    let count = shape.len() + block_map.len();
     ensure!(
         count <= 2 * rank
             && (order.len(), dim_metadata.len()) == (count, count)
@@ -62,7 +64,8 @@ fn levels(shape: &[usize], sparsity: &SparsityParameters) -> Result<Vec<Level>> 
     let mut axes: Vec<_> =
         (0..rank).map(|axis| (shape[axis], element_count(&shape[axis + 1..]))).collect();
     for (&axis, (_, block)) in block_map.iter().zip(&stored[rank..]) {
-        let (axis, block) = (axis as usize, block.dense_size as usize);
+        let axis = axis as usize;
+        let block = block.dense_size as usize;
         ensure!(
             axis < rank && block > 0 && axes[axis].0.is_multiple_of(block),
             "its sparse blocks do not divide the shape {shape:?}"
@@ -88,7 +91,8 @@ fn listed(metadata: &DimensionMetadata, len: usize) -> Result<Listed> {
             SparseIndexVector::None => Vec::new(),
         }
     };
-    let (starts, positions) = (widen(&metadata.array_segments), widen(&metadata.array_indices));
+    let starts = widen(&metadata.array_segments);
+    let positions = widen(&metadata.array_indices);
     ensure!(
         starts.is_sorted()
             && starts.last() <= Some(&positions.len())

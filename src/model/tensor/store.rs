@@ -102,7 +102,8 @@ impl Store {
         if len < 1 << 16 || usage.heap + len <= Self::HEAP_BUDGET {
             usage.heap += len;
             drop(usage);
-            let (mut buffer, mut at) = (Buffer::zeroed(len), 0);
+            let mut buffer = Buffer::zeroed(len);
+            let mut at = 0;
             for piece in pieces {
                 let piece = piece.as_ref();
                 buffer.as_mut()[at..at + piece.len()].copy_from_slice(piece);

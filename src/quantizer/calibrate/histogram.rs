@@ -37,8 +37,10 @@ impl Histogram {
         let place = |x: f32| f64::from((x - range.min) / range.width()) * len as f64;
         let negative = self.negative.iter().map(|(low, high, count)| (-high, -low, count));
         for (low, high, count) in self.positive.iter().chain(negative) {
-            let (low, high) = (place(range.clamp(low)), place(range.clamp(high)));
-            let (first, last) = ((low as usize).min(len - 1), (high as usize).min(len - 1));
+            let low = place(range.clamp(low));
+            let high = place(range.clamp(high));
+            let first = (low as usize).min(len - 1);
+            let last = (high as usize).min(len - 1);
             for (bin, total) in counts.iter_mut().enumerate().take(last + 1).skip(first) {
                 let overlap = high.min(bin as f64 + 1.0) - low.max(bin as f64);
                 let share = if first == last { 1.0 } else { overlap / (high - low) };

@@ -69,7 +69,8 @@ struct Tap {
 
 impl Calibrator {
     pub fn new(model: &Model, request: Request) -> Self {
-        let (mut unfused, mut taps) = (model.clone(), HashMap::new());
+        let mut unfused = model.clone();
+        let mut taps = HashMap::new();
         for &layer @ (graph, node) in request.layers.keys() {
             let stored = &model[graph][node];
             if let (Some(view), Ok(activation)) =
@@ -112,7 +113,8 @@ impl Calibrator {
             graph,
             indices.len(),
             |worker, at| {
-                let (index, inputs) = (indices[at], feed.sample(indices[at])?);
+                let index = indices[at];
+                let inputs = feed.sample(indices[at])?;
                 let traced = traced.binary_search(&index).is_ok().then_some(index);
                 let mut recorder =
                     Recorder { request, taps, scores, traced, record: Record::default() };

@@ -99,7 +99,8 @@ impl Profile {
 
     pub fn add(&mut self, scan: &Scan) {
         self.fit(scan.channels);
-        let (totals, len) = (&scan.totals, self.channels.len());
+        let totals = &scan.totals;
+        let len = self.channels.len();
         self.rows += (scan.rows * scan.channels / len) as f64;
         self.blocks += (scan.maxima.len() / len) as f64;
         self.unbounded |= scan.unbounded;
@@ -199,11 +200,13 @@ impl Profile {
     pub fn scale(&mut self, factors: &[f32]) {
         if factors.len() != self.channels.len() {
             // Only bounds are left of what was known.
-            let (Range { min, max }, most) = (self.range(), Range::of(factors.to_vec()).max);
+            let Range { min, max } = self.range();
+            let most = Range::of(factors.to_vec()).max;
             *self = Self::of_range(Range { min: min * most, max: max * most });
             return;
         }
-        (self.histogram, self.softmax_bounds) = (None, None);
+        self.histogram = None;
+        self.softmax_bounds = None;
         for (channel, &factor) in self.channels.iter_mut().zip(factors) {
             channel.min *= factor;
             channel.max *= factor;

@@ -81,10 +81,12 @@ impl Scan {
         if values.is_empty() {
             return;
         } else if self.rows == 0 {
-            (self.channels, self.totals) = (channels, Columns::empty(channels));
+            self.channels = channels;
+            self.totals = Columns::empty(channels);
         } else if self.channels != channels {
             self.rows *= self.channels;
-            (self.channels, self.totals) = (1, self.totals.folded(1));
+            self.channels = 1;
+            self.totals = self.totals.folded(1);
         }
         let rows = values.len() / self.channels;
         let block_rows = rows.div_ceil((rows / LEAST_BLOCK_ROWS).clamp(1, BLOCKS));
@@ -147,7 +149,8 @@ impl Columns {
         let width = self.min.len();
         // The last tile may overlap the one before it, and then writes the same figures again.
         for start in (0..width).step_by(LANES).map(|start| start.min(width - LANES)) {
-            let (mut min, mut max) = ([f32::INFINITY; LANES], [f32::NEG_INFINITY; LANES]);
+            let mut min = [f32::INFINITY; LANES];
+            let mut max = [f32::NEG_INFINITY; LANES];
             let [mut sum, mut squares, mut nonzero] = [[0.0; LANES]; 3];
             for row in block.chunks_exact(width) {
                 let row = &row[start..start + LANES];
@@ -211,7 +214,8 @@ mod tests {
     fn agrees_with_plain_loops() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..60 {
-            let (rows, channels) = (rng.usize(1..400), rng.usize(1..50));
+            let rows = rng.usize(1..400);
+            let channels = rng.usize(1..50);
             let values = Vec::from_iter((0..rows * channels).map(|_| rng.i32(-5..6) as f32));
             let mut scan = Scan::default();
             scan.add(&[rows, channels], &values);

@@ -16,7 +16,8 @@ pub fn insert_pairs(graph: &mut Graph, id: GraphId, encodings: &Encodings) -> Re
             if let (Some(input), Some(&encoding)) =
                 (graph[at].input(position), encodings.read.get(&((id, at), position)))
             {
-                let (codes, rounded) = (coded(graph, input, encoding), sibling(graph, input, ""));
+                let codes = coded(graph, input, encoding);
+                let rounded = sibling(graph, input, "");
                 graph.push(node(Op::QUANTIZE, &[input], codes));
                 graph.push(node(Op::DEQUANTIZE, &[codes], rounded));
                 graph[at].inputs[position] = Some(rounded);
@@ -26,7 +27,8 @@ pub fn insert_pairs(graph: &mut Graph, id: GraphId, encodings: &Encodings) -> Re
         for position in 0..graph[at].outputs.len() {
             let output = graph[at].outputs[position];
             if let Some(&encoding) = encodings.written.get(&(id, output)) {
-                let (exact, codes) = (sibling(graph, output, ""), coded(graph, output, encoding));
+                let exact = sibling(graph, output, "");
+                let codes = coded(graph, output, encoding);
                 graph[at].outputs[position] = exact;
                 graph.push(node(Op::QUANTIZE, &[exact], codes));
                 graph.push(node(Op::DEQUANTIZE, &[codes], output));

@@ -56,7 +56,8 @@ impl Lowering<'_> {
 
     /// Connects each integer node to the codes on the far side of its conversions.
     fn absorb_pairs(&self, graph: &mut Graph, id: GraphId) {
-        let (links, mut absorbed) = (graph.links(), HashSet::new());
+        let links = graph.links();
+        let mut absorbed = HashSet::new();
         let integer = self
             .forms
             .iter()
@@ -91,7 +92,8 @@ impl Lowering<'_> {
         stored: &mut HashMap<(BufferKey, bool), ValueId>,
     ) {
         for (position, constant) in self.parameters.get(&key).into_iter().flatten() {
-            let (buffer, is_float) = (constant.value.buffer_key(), constant.value.is_float());
+            let buffer = constant.value.buffer_key();
+            let is_float = constant.value.is_float();
             let mut value =
                 *stored.entry((buffer, false)).or_insert_with(|| constant.clone().add_to(graph));
             if form.compute == Compute::Float && !is_float {
@@ -176,7 +178,8 @@ fn cast_to_codes(graph: &mut Graph, at: NodeId) {
     let output = graph[at].outputs[0];
     let whole = graph[output].sibling("_whole", TensorType::INT32).quantized(Affine::new(1.0, 0));
     let whole = graph.add_value(whole);
-    (graph[at].outputs[0], graph[at].options) = (whole, BuiltinOptions::default());
+    graph[at].outputs[0] = whole;
+    graph[at].options = BuiltinOptions::default();
     graph.order.push(at);
     graph.push(node(Op::QUANTIZE, &[whole], output));
 }
@@ -192,7 +195,8 @@ fn pointwise_as_dense(graph: &mut Graph, at: NodeId, view: &LayerView) {
             ..graph[weights].clone()
         };
         graph[at].inputs[1] = Some(graph.add_value(matrix));
-        (graph[at].code, graph[at].version) = (Op::FULLY_CONNECTED, 1);
+        graph[at].code = Op::FULLY_CONNECTED;
+        graph[at].version = 1;
         let options = FullyConnectedOptions {
             fused_activation_function,
             keep_num_dims: true,
@@ -227,7 +231,8 @@ fn tidy_values(graph: &mut Graph) {
         graph.values().filter(|(_, v)| v.is_float() && v.is_constant()).map(|(id, _)| id),
     );
     constants.into_iter().for_each(|id| graph[id].quantization = None);
-    let (links, mut taken) = (graph.links(), HashSet::new());
+    let links = graph.links();
+    let mut taken = HashSet::new();
     for at in graph.order.clone() {
         let (Op::QUANTIZE | Op::DEQUANTIZE, Some(input), &[output]) =
             (graph[at].code, graph[at].input(0), &graph[at].outputs[..])

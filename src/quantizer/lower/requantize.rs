@@ -16,7 +16,8 @@ use crate::support::error::Result;
 pub fn requantize(graph: &mut Graph) -> Result<()> {
     let links = graph.links();
     // The codes behind each dequantized value, and the value that stands in for a dropped one.
-    let (mut codes_of, mut replaced) = (HashMap::new(), HashMap::<ValueId, ValueId>::new());
+    let mut codes_of = HashMap::new();
+    let mut replaced = HashMap::<ValueId, ValueId>::new();
     let mut made = HashMap::new();
     graph.rewrite(|graph, at| {
         let (code, Some(mut input), &[output]) =
@@ -92,8 +93,8 @@ fn is_activation(value: &Value) -> bool {
 /// Infinities, as in fill values, become the extreme codes.
 fn quantized(reals: &Tensor, dtype: TensorType, affine: Affine) -> Result<Tensor> {
     let mut tensor = Pool::default().tensor(dtype, reals.shape())?;
-    let (reals, codes) =
-        (reals.values::<f32>()?, dtype.codes().unwrap_or(crate::model::numeric::Codes::INT8));
+    let reals = reals.values::<f32>()?;
+    let codes = dtype.codes().unwrap_or(crate::model::numeric::Codes::INT8);
     match dtype {
         TensorType::INT16 => {
             lanes::map(reals, tensor.cast_mut(), |x| affine.quantize(x, codes) as i16)

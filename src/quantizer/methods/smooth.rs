@@ -40,8 +40,8 @@ pub fn smooth(
     forms: &Forms,
     store: &Store,
 ) -> Result<bool> {
-    let (views, mut partition) =
-        (HashMap::<NodeKey, LayerView>::from_iter(LayerView::all(model)), Partition::default());
+    let views = HashMap::<NodeKey, LayerView>::from_iter(LayerView::all(model));
+    let mut partition = Partition::default();
     for (key @ (id, _), view) in LayerView::all(model) {
         partition.join(Member::Layer(key), Member::Input((id, view.input)));
         partition.join(Member::Layer(key), Member::Weights(model[id][view.weights].buffer_key()));

@@ -102,7 +102,8 @@ impl Encodings {
         }
         let entries = Vec::from_iter(model.entries().into_iter().map(|entry| entry.graph));
         for (id, graph) in model.graphs() {
-            let (links, imposed) = (graph.links(), HashMap::new());
+            let links = graph.links();
+            let imposed = HashMap::new();
             let encodings = &mut encodings;
             let mut encoder = Encoder {
                 id,
@@ -156,7 +157,8 @@ impl Encoder<'_> {
         }
         for (at, node) in self.graph.nodes().rev() {
             let Some(form) = self.integer_form(at) else { continue };
-            let (inputs, dtype) = (real_inputs(self.graph, node), form.compute.dtype());
+            let inputs = real_inputs(self.graph, node);
+            let dtype = form.compute.dtype();
             for &(position, input) in &inputs {
                 let wanted = match node.outputs[..] {
                     _ if self.links.sole_reader(input) != Some(at) || self.is_state(input) => None,
@@ -208,7 +210,8 @@ impl Encoder<'_> {
                 .unwrap_or_else(|| Encoding::covering(constant_range(self.graph, value), dtype));
         };
         self.decided(value, dtype).unwrap_or_else(|| {
-            let (extremes, domain) = (profile.range(), self.domain(value));
+            let extremes = profile.range();
+            let domain = self.domain(value);
             let widened =
                 |factor: f32| Range { min: extremes.min * factor, max: extremes.max * factor };
             let range = match dtype {
@@ -263,8 +266,8 @@ impl Encoder<'_> {
             .statistics
             .get(&(self.id, value))
             .filter(|profile| profile.rows >= LEAST_SOFTMAX_ROWS)?;
-        let (softmax_bounds, beta) =
-            (profile.softmax_bounds?, softmax.options::<SoftmaxOptions>().beta);
+        let softmax_bounds = profile.softmax_bounds?;
+        let beta = softmax.options::<SoftmaxOptions>().beta;
         let margin = (SOFTMAX_MARGIN + (*self.graph[value].shape.last()? as f32).ln()) / beta;
         let scores = Range {
             min: softmax_bounds.weakest_winner - margin,
@@ -304,11 +307,13 @@ impl Encoder<'_> {
     }
 
     fn encode(&mut self, at: NodeId) -> Result<()> {
-        let (graph, node) = (self.graph, &self.graph[at]);
+        let graph = self.graph;
+        let node = &self.graph[at];
         let Some(form) = self.integer_form(at).filter(|_| !is_control_flow(node)) else {
             return Ok(());
         };
-        let (inputs, dtype) = (real_inputs(graph, node), form.compute.dtype());
+        let inputs = real_inputs(graph, node);
+        let dtype = form.compute.dtype();
         let mut read = Vec::from_iter(inputs.iter().map(|&(position, input)| {
             let is_slope = node.code == Op::PRELU && position == 1;
             self.arriving(input, if is_slope { TensorType::INT8 } else { dtype })
@@ -361,7 +366,8 @@ impl Encoder<'_> {
     }
 
     fn encode_borders(&mut self) -> Result<()> {
-        let (graph, io) = (self.graph, self.policy.io);
+        let graph = self.graph;
+        let io = self.policy.io;
         let borders = graph.inputs.iter().map(|&value| (value, io.inputs));
         for (value, dtype) in borders.chain(graph.outputs.iter().map(|&value| (value, io.outputs)))
         {

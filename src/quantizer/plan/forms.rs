@@ -78,7 +78,8 @@ impl<'a> Planner<'a> {
             marks.mark_up_to_layers(&roots, &Reason::Norm);
             marks.mark_divisions();
         }
-        let (marks, mut behind) = (marks.reasons, vec![None; graph.node_count()]);
+        let marks = marks.reasons;
+        let mut behind = vec![None; graph.node_count()];
         for (at, node) in graph.nodes() {
             let source = |input| {
                 let producer: NodeId = links.producer(input)?;
@@ -122,7 +123,8 @@ impl<'a> Planner<'a> {
 
     /// The nearest form to `wanted` that the target runs.
     pub fn settle(&self, (id, at): NodeKey, wanted: Form) -> Result<Form, Reason> {
-        let (graph, policy) = (&self.model[id], self.policy);
+        let graph = &self.model[id];
+        let policy = self.policy;
         let node = &graph[at];
         if wanted.compute.is_integer() {
             if is_control_flow(node) {
@@ -137,7 +139,8 @@ impl<'a> Planner<'a> {
     }
 
     fn check_ranges(&self, (id, at): NodeKey) -> Result<(), Reason> {
-        let (graph, node) = (&self.model[id], &self.model[id][at]);
+        let graph = &self.model[id];
+        let node = &self.model[id][at];
         let inputs = real_inputs(graph, node).into_iter().map(|(_, input)| input);
         let mut values =
             inputs.chain(real_outputs(graph, node)).filter(|&value| !graph[value].is_constant());
@@ -157,14 +160,17 @@ impl<'a> Planner<'a> {
     }
 
     fn choose(&self, key @ (id, at): NodeKey, earlier: &Forms) -> Choice {
-        let (graph, survey, policy) = (&self.model[id], &self.graphs[id.index()], self.policy);
+        let graph = &self.model[id];
+        let survey = &self.graphs[id.index()];
+        let policy = self.policy;
         if let Some(fixed) = policy.fixed.get(&key) {
             return match self.settle(key, fixed.form) {
                 Ok(form) => Choice { form, ..fixed.clone() },
                 Err(reason) => self.in_float(key, reason),
             };
         }
-        let (node, compute) = (&graph[at], policy.compute());
+        let node = &graph[at];
+        let compute = policy.compute();
         if !compute.is_integer() {
             return self.in_float(key, Reason::Requested);
         }
@@ -200,7 +206,8 @@ impl<'a> Planner<'a> {
     /// Whether the node has no weights and all its data is at hand in float, so that rounding can
     /// wait. Moving the graph's inputs is cheaper in integers, and as exact.
     fn follows_floats(&self, (id, at): NodeKey, earlier: &Forms) -> bool {
-        let (graph, links) = (&self.model[id], &self.graphs[id.index()].links);
+        let graph = &self.model[id];
+        let links = &self.graphs[id.index()].links;
         let node = &graph[at];
         let moves =
             ops::descriptor(node).is_some_and(|descriptor| descriptor.scales == Scales::Selected);
@@ -217,7 +224,8 @@ impl<'a> Planner<'a> {
     /// The weights that the policy gives a layer. Depthwise and first layers hold too few weights
     /// for int4 to be worth its error.
     fn weights(&self, (id, at): NodeKey) -> (WeightType, Granularity) {
-        let (graph, policy) = (&self.model[id], self.policy);
+        let graph = &self.model[id];
+        let policy = self.policy;
         let is_delicate = LayerView::of(graph, &graph[at]).is_some_and(|view| {
             view.kind() == LayerKind::Depthwise
                 || (view.kind() == LayerKind::Conv && view.depth <= 4)
@@ -230,7 +238,8 @@ impl<'a> Planner<'a> {
 
     /// The form of a node whose activations stay float.
     fn in_float(&self, key @ (id, at): NodeKey, reason: Reason) -> Choice {
-        let (graph, policy) = (&self.model[id], self.policy);
+        let graph = &self.model[id];
+        let policy = self.policy;
         let node = &graph[at];
         let float = |weights| Form { compute: Compute::Float, weights: Some(weights) };
         let fp16 = float((WeightType::Fp16, Granularity::Tensor));
@@ -256,7 +265,8 @@ impl<'a> Planner<'a> {
 
     /// Returns to float each integer operator that only leads to float ones and follows no layer.
     fn drop_idle_integers(&self, id: GraphId, forms: &mut Forms) {
-        let (graph, links) = (&self.model[id], &self.graphs[id.index()].links);
+        let graph = &self.model[id];
+        let links = &self.graphs[id.index()].links;
         let is_integer =
             |forms: &Forms, at| forms.get(&(id, at)).is_some_and(|c| c.form.compute.is_integer());
         let mut useful = vec![false; graph.node_count()];
@@ -304,7 +314,8 @@ impl<'a> Planner<'a> {
             };
             let cost = weight_bytes(view, form) as f64 - weight_bytes(view, choice.form) as f64;
             if cost <= allowance {
-                (allowance, choice.form) = (allowance - cost.max(0.0), form);
+                allowance = allowance - cost.max(0.0);
+                choice.form = form;
             }
         }
     }

@@ -91,7 +91,8 @@ fn kept_float(patterns: &[String], models: [&Model; 2]) -> Result<BTreeMap<NodeK
     let mut fixed = BTreeMap::new();
     for pattern in patterns {
         let blame = |error| invalid!("--keep-float `{pattern}`: {error}");
-        let (regex, mut matched) = (Regex::new(pattern).map_err(blame)?, false);
+        let regex = Regex::new(pattern).map_err(blame)?;
+        let mut matched = false;
         for (id, graph) in models.into_iter().flat_map(Model::graphs) {
             for (at, node) in graph.nodes() {
                 if regex.is_match(graph.name_of(node)).map_err(blame)? {

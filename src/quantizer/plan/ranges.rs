@@ -67,8 +67,8 @@ fn clipping_costs(
         }
     }
     // Where a block's extreme is clipped, some of its neighbours are too.
-    let (weight, unit) =
-        (CLIP_WEIGHT * (profile.rows / profile.blocks).cbrt(), f64::from(extreme) / 100.0);
+    let weight = CLIP_WEIGHT * (profile.rows / profile.blocks).cbrt();
+    let unit = f64::from(extreme) / 100.0;
     let cost = |end: usize| {
         (end..=100).map(|at| mass[at] * ((at - end) as f64 * unit).powi(2)).sum::<f64>()
     };
@@ -91,7 +91,8 @@ fn percentile(histogram: &Histogram, extremes: Range, share: f64) -> Range {
         });
         totals.take_while(|&total| total < spare).count()
     };
-    let (low, high) = (dropped(&mut counts.iter()), BINS - dropped(&mut counts.iter().rev()));
+    let low = dropped(&mut counts.iter());
+    let high = BINS - dropped(&mut counts.iter().rev());
     Range { min: edge(extremes, low), max: edge(extremes, high) }.union(Range::ZERO)
 }
 
@@ -106,7 +107,8 @@ fn least_divergence(histogram: &Histogram, extremes: Range) -> Range {
         let mut clipped = inside.to_vec();
         clipped[0] += counts[..window.start].iter().sum::<f64>();
         clipped[inside.len() - 1] += counts[window.end..].iter().sum::<f64>();
-        let (all, kept): (f64, f64) = (clipped.iter().sum(), inside.iter().sum());
+        let all: f64 = clipped.iter().sum();
+        let kept: f64 = inside.iter().sum();
         let code = |code: usize| {
             let bins = code * inside.len() / 256..(code + 1) * inside.len() / 256;
             let occupied = clipped[bins.clone()].iter().filter(|&&count| count > 0.0);

@@ -171,7 +171,8 @@ impl BackwardPass<'_> {
 
 fn through_layer(graph: &Graph, view: &LayerView, after: &[f32]) -> Result<Vec<f32>> {
     let tensor = graph[view.weights].tensor()?;
-    let (matrix, mut before) = (view.matrix(&tensor)?, vec![0.0; view.input_channels()]);
+    let matrix = view.matrix(&tensor)?;
+    let mut before = vec![0.0; view.input_channels()];
     let weights = matrix.as_slice().unwrap_or_default();
     vectorized(
         #[inline(always)]

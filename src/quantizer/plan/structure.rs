@@ -96,7 +96,8 @@ impl<'a> Marks<'a> {
 
     /// The nodes next to `id` along float values.
     fn neighbours(&self, id: NodeId, direction: Direction) -> Vec<NodeId> {
-        let (graph, node) = (self.graph, &self.graph[id]);
+        let graph = self.graph;
+        let node = &self.graph[id];
         match direction {
             Direction::Upstream => {
                 let inputs = node.operands().filter(|&input| graph[input].is_float());
@@ -116,8 +117,10 @@ impl<'a> Marks<'a> {
         direction: Direction,
         open: impl Fn(&Node) -> bool,
     ) -> [Vec<NodeId>; 2] {
-        let (mut seen, mut next) = (vec![false; self.graph.node_count()], seeds.to_vec());
-        let (mut inside, mut border) = (seeds.to_vec(), Vec::new());
+        let mut seen = vec![false; self.graph.node_count()];
+        let mut next = seeds.to_vec();
+        let mut inside = seeds.to_vec();
+        let mut border = Vec::new();
         seeds.iter().for_each(|seed| seen[seed.index()] = true);
         while let Some(id) = next.pop() {
             for other in self.neighbours(id, direction) {
@@ -157,7 +160,8 @@ impl<'a> Marks<'a> {
     /// Norms and attention. A static layer beside them would have to round its input and output
     /// with one scale for all tokens and channels, which outliers dominate.
     pub fn mark_transformer_blocks(&mut self) {
-        let (graph, links) = (self.graph, self.links);
+        let graph = self.graph;
+        let links = self.links;
         let is_product = |node: &Node| node.code == Op::BATCH_MATMUL && !has_weights(graph, node);
         let attends = |(id, _): (NodeId, &Node)| {
             nearest_source(graph, links, id, |node| node.code == Op::SOFTMAX)
@@ -234,7 +238,8 @@ impl<'a> Marks<'a> {
 
     /// The reciprocals that stand in for divisions, whose values span the square of a range.
     pub fn mark_divisions(&mut self) {
-        let (graph, links) = (self.graph, self.links);
+        let graph = self.graph;
+        let links = self.links;
         let is_size = |input| links.producer(input).is_some_and(|id| graph[id].code == Op::ABS);
         let is_root = |node: &Node| node.code == Op::RSQRT && node.operands().any(is_size);
         let roots =

@@ -78,7 +78,8 @@ pub fn scaled_weights(
     channels: Option<&[f32]>,
     store: &Store,
 ) -> Result<Value> {
-    let (source, tensor) = (&graph[view.weights], graph[view.weights].tensor()?);
+    let source = &graph[view.weights];
+    let tensor = graph[view.weights].tensor()?;
     let mut weights = view.matrix(&tensor)?.into_owned().into_raw_vec_and_offset().0;
     for (row, weights) in weights.chunks_mut(view.columns()).enumerate() {
         let gain = rows.map_or(1.0, |rows| rows[row]);

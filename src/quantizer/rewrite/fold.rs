@@ -99,7 +99,8 @@ impl<'a> Folder<'a> {
     }
 
     fn constant(&mut self, like: &Value, tensor: &Tensor) -> Result<Value> {
-        let (bytes, hash) = (tensor.bytes(), xxh3_128(tensor.bytes()));
+        let bytes = tensor.bytes();
+        let hash = xxh3_128(tensor.bytes());
         let data = match self.known.get(&hash) {
             Some(data) => data.clone(),
             None => self.store.keep(bytes.len(), [bytes])?,

@@ -77,7 +77,8 @@ fn absorb_constant(
     let (Some(view), Some(other)) = (view, reader.operands().find(|&input| input != link)) else {
         return Ok(false);
     };
-    let (shape, len) = (&graph[other].shape, graph[other].len());
+    let shape = &graph[other].shape;
+    let len = graph[other].len();
     let per_channel = len == 1 || (len == view.rows && shape.last() == Some(&len));
     let fits = per_channel && shape.len() <= graph[link].shape.len();
     // Masks and the like must stay where they can be seen.

@@ -103,8 +103,8 @@ fn rewrite(
         // The tanh form, as a logistic. It is within 5e-4 of the exact one.
         (Op::GELU, &[x]) if is_micro => {
             let square = apply(graph, Op::MUL, &[x, x], y, "_square");
-            let (cubic, linear) =
-                (scalar(graph, y, "_cubic", 0.071_354_8)?, scalar(graph, y, "_linear", 1.595_769)?);
+            let cubic = scalar(graph, y, "_cubic", 0.071_354_8)?;
+            let linear = scalar(graph, y, "_linear", 1.595_769)?;
             let bend = apply(graph, Op::MUL, &[square, cubic], y, "_bend");
             let slope = apply(graph, Op::ADD, &[bend, linear], y, "_slope");
             let argument = apply(graph, Op::MUL, &[x, slope], y, "_argument");
@@ -244,8 +244,8 @@ fn inline_composites(model: &mut Model) -> Result<()> {
 /// The graph that a node calls, if its nodes compute each of the node's outputs once.
 fn fits<'a>(model: &'a Model, call: &Node) -> Option<&'a Graph> {
     let body = &model[*call.callees().first()?];
-    let (links, distinct) =
-        (body.links(), std::collections::HashSet::<_>::from_iter(&body.outputs));
+    let links = body.links();
+    let distinct = std::collections::HashSet::<_>::from_iter(&body.outputs);
     let is_plain = body
         .values()
         .all(|(_, value)| value.quantization.iter().all(|q| q.parameter_values().count() == 0));

@@ -24,7 +24,8 @@ const PROBES: usize = 8;
 
 /// The operands that hold mask values, and the inputs of the softmaxes that they reach.
 fn find(model: &Model) -> (Vec<(NodeKey, usize, ValueId)>, Vec<ValueKey>) {
-    let (mut masks, mut scores) = (Vec::new(), Vec::new());
+    let mut masks = Vec::new();
+    let mut scores = Vec::new();
     for (id, graph) in model.graphs() {
         let mut is_score = vec![false; graph.value_count()];
         for (at, node) in graph.nodes().rev() {

@@ -70,8 +70,9 @@ fn lacks_kernel(graph: &Graph, node: &Node) -> bool {
 /// Removes the nodes that are marked, by position, and all that depend on them.
 fn cut(model: &mut Model, id: GraphId, marked: Vec<bool>) {
     let graph = &mut model[id];
-    let (mut lost, mut ends, mut order) =
-        (vec![false; graph.value_count()], Vec::new(), Vec::new());
+    let mut lost = vec![false; graph.value_count()];
+    let mut ends = Vec::new();
+    let mut order = Vec::new();
     for ((at, node), is_marked) in graph.nodes().zip(marked) {
         if is_marked || node.operands().any(|input| lost[input.index()]) {
             ends.extend(
@@ -92,16 +93,16 @@ fn cut(model: &mut Model, id: GraphId, marked: Vec<bool>) {
 /// A choice among close scores flips with any rounding, so the scores are compared in its place.
 pub fn observed(model: &mut Model, entry: &Entry) -> Vec<Probe> {
     let graph = &model[entry.graph];
-    let (mut feeds_layer, mut feeds_real) =
-        (vec![false; graph.value_count()], vec![false; graph.value_count()]);
+    let mut feeds_layer = vec![false; graph.value_count()];
+    let mut feeds_real = vec![false; graph.value_count()];
     graph.outputs.iter().for_each(|&output| feeds_real[output.index()] = is_real(graph, output));
     let mut choices = Vec::new();
     for (_, node) in graph.nodes().rev() {
         let any_output = |flags: &[bool]| node.outputs.iter().any(|output| flags[output.index()]);
         let is_layer =
             ops::descriptor(node).is_some_and(|d| d.layer.is_some()) || is_control_flow(node);
-        let (before_layer, before_real) =
-            (is_layer || any_output(&feeds_layer), any_output(&feeds_real));
+        let before_layer = is_layer || any_output(&feeds_layer);
+        let before_real = any_output(&feeds_real);
         let chooses = matches!(
             node.code,
             Op::CUSTOM
@@ -123,7 +124,8 @@ pub fn observed(model: &mut Model, entry: &Entry) -> Vec<Probe> {
     choices.reverse();
     cut(model, entry.graph, choices);
 
-    let (graph, mut probes) = (&model[entry.graph], Vec::new());
+    let graph = &model[entry.graph];
+    let mut probes = Vec::new();
     let links = graph.links();
     for &output in graph.outputs.iter().filter(|&&output| is_real(graph, output)) {
         let port = entry.outputs.iter().find(|port| port.value == output);

@@ -60,7 +60,8 @@ fn global_pool_as_mean(graph: &mut Graph, id: NodeId) -> Result<()> {
         return Ok(());
     };
     let options: Pool2DOptions = graph[id].options();
-    let (image, window) = (&graph[input], [options.filter_height, options.filter_width]);
+    let image = &graph[input];
+    let window = [options.filter_height, options.filter_width];
     let is_global = image.shape.len() == 4
         && image.shape[1..3] == window.map(|len| len as usize)
         && !image.shape_signature.iter().skip(1).any(|&len| len == -1)
@@ -81,7 +82,8 @@ fn matmul_as_dense(
 ) -> Result<()> {
     let BatchMatMulOptions { adj_x, adj_y, .. } = graph[id].options();
     let Some(view) = LayerView::of(graph, &graph[id]) else { return Ok(()) };
-    let (stored, rank) = (&graph[view.weights], graph[view.weights].shape.len());
+    let stored = &graph[view.weights];
+    let rank = graph[view.weights].shape.len();
     let is_one_matrix = stored.shape[..rank - 2].iter().all(|&len| len == 1);
     if adj_x || !is_one_matrix || rank > graph[view.input].shape.len() {
         return Ok(());
@@ -124,7 +126,8 @@ fn gather_as_lookup(graph: &mut Graph, id: NodeId) -> Result<bool> {
         return Ok(true);
     };
     let GatherOptions { axis, batch_dims } = graph[id].options();
-    let (stored, result) = (graph[table].clone(), graph[output].clone());
+    let stored = graph[table].clone();
+    let result = graph[output].clone();
     let open_axes = result.shape_signature.iter().filter(|&&len| len == -1).count();
     let is_table = stored.is_constant() && stored.is_float() && stored.len() >= LEAST_TABLE;
     if !is_table || stored.shape.len() != 2 || (axis, batch_dims) != (0, 0) || open_axes > 1 {

@@ -83,8 +83,8 @@ impl CandidateBuilder<'_> {
     pub fn draft(&self, calibrated: &CalibratedModel, promotions: &Promotions) -> Result<Draft> {
         let CalibratedModel { model, statistics, .. } = calibrated;
         let forms = calibrated.planner(self.policy).forms(promotions);
-        let (unneeded, has_integers) =
-            (Sensitivity::default(), forms.values().any(|choice| choice.form.compute.is_integer()));
+        let unneeded = Sensitivity::default();
+        let has_integers = forms.values().any(|choice| choice.form.compute.is_integer());
         let sensitivity = if has_integers { calibrated.sensitivity()? } else { &unneeded };
         let encodings = Encodings::new(model, self.policy, &forms, statistics, sensitivity)?;
         let parameters = round_to_nearest(

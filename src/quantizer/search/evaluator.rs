@@ -94,13 +94,15 @@ impl Evaluator {
     ) -> Result<Self> {
         progress.begin("Measuring", feeds.iter().map(Feed::len).sum());
         let part = |feed: Feed| {
-            let (mut model, mut expected) = (runnable(float), Vec::new());
+            let mut model = runnable(float);
+            let mut expected = Vec::new();
             let probes = observed(&mut model, &feed.entry);
             run(&model, &feed, rounding, progress, |_, rows| rows, |rows| expected.push(rows))?;
             let graph = &model[feed.entry.graph];
             let reads_ids = graph.inputs.iter().any(|&input| !graph[input].is_float());
             let baseline = |(at, probe): (usize, Probe)| {
-                let (mut mean, mut signal) = (SampleMean::default(), 0.0);
+                let mut mean = SampleMean::default();
+                let mut signal = 0.0;
                 for Rows { values, .. } in expected.iter().map(|sample: &Vec<Rows>| &sample[at]) {
                     mean.push(values);
                     signal += Deviation::between(values, values).signal;
@@ -127,13 +129,17 @@ impl Evaluator {
 
     /// Reads a file back, and knows nothing of how it was made.
     pub fn read(&self, file: &Bytes, progress: &dyn Progress) -> Result<Evaluation> {
-        let (mut quantized, store) = (tflite::import(file)?, Store::default());
+        let mut quantized = tflite::import(file)?;
+        let store = Store::default();
         quantized.graphs.iter_mut().try_for_each(|graph| expand_stored_weights(graph, &store))?;
         let samples = self.parts.iter().map(|part| part.feed.len()).sum();
         progress.begin("Measuring", samples);
-        let (mut scores, mut changes, mut worst_samples) = (Vec::new(), Vec::new(), Vec::new());
+        let mut scores = Vec::new();
+        let mut changes = Vec::new();
+        let mut worst_samples = Vec::new();
         for part in &self.parts {
-            let (feed, mut model) = (part.feed.for_model(&quantized)?, runnable(&quantized));
+            let feed = part.feed.for_model(&quantized)?;
+            let mut model = runnable(&quantized);
             let count = observed(&mut model, &feed.entry).len();
             ensure!(
                 count == part.probes.len(),
@@ -243,7 +249,8 @@ fn run<T: Send>(
     work: impl Fn(usize, Vec<Rows>) -> T + Sync,
     mut keep: impl FnMut(T) + Send,
 ) -> Result<()> {
-    let (Entry { graph: id, .. }, program) = (&feed.entry, Program::new(model, rounding));
+    let Entry { graph: id, .. } = &feed.entry;
+    let program = Program::new(model, rounding);
     let graph = &model[*id];
     program.for_each_sample(
         *id,
@@ -254,8 +261,8 @@ fn run<T: Send>(
                 .at(|| feed.describe(sample))?;
             let thin = |(&value, tensor)| {
                 let real = graph.real(value, tensor)?;
-                let (values, width) =
-                    (real.values::<f32>()?, real.shape().last().map_or(1, |&width| width.max(1)));
+                let values = real.values::<f32>()?;
+                let width = real.shape().last().map_or(1, |&width| width.max(1));
                 let rows =
                     values.chunks(width).step_by((values.len() * feed.len()).div_ceil(KEPT).max(1));
                 let kept = Rows { values: Vec::from_iter(rows).concat(), width };

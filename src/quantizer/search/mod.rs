@@ -54,11 +54,13 @@ pub fn rebalanced(
     calibrated: &CalibratedModel,
     is_blind: bool,
 ) -> Result<Option<CalibratedModel>> {
-    let (policy, store) = (builder.policy, Store::default());
+    let policy = builder.policy;
+    let store = Store::default();
     if !calibrated.has_samples() {
         return Ok(None);
     }
-    let (mut model, mut statistics) = (calibrated.model.clone(), calibrated.statistics.clone());
+    let mut model = calibrated.model.clone();
+    let mut statistics = calibrated.statistics.clone();
     let forms = calibrated.planner(policy).forms(&Promotions::new());
     let mut kinds = LayerView::all(&model)
         .filter(|(key, _)| forms[key].form.compute.is_integer())
@@ -241,7 +243,8 @@ impl Search<'_> {
             let missing = shortfall(&candidate, goal);
             Ok((candidate, missing))
         };
-        let (nearest, (base, mut missing)) = (base.clone(), finish(base)?);
+        let nearest = base.clone();
+        let (base, mut missing) = finish(base)?;
         if missing <= 0.0 {
             return Ok(base);
         }
@@ -252,8 +255,12 @@ impl Search<'_> {
             least_gain: 0.0,
         };
         let ladder = self.ladder(&nearest, terms, effort.trials)?;
-        let (mut low, mut height, mut high, mut best) = (0, 0, ladder.top() + 1, None);
-        let (mut tries, mut misses) = (0.0, 0.0);
+        let mut low = 0;
+        let mut height = 0;
+        let mut high = ladder.top() + 1;
+        let mut best = None;
+        let mut tries = 0.0;
+        let mut misses = 0.0;
         while high - low > 1
             && tries < effort.tries as f64
             && !(-effort.close_db..=0.0).contains(&missing)
@@ -273,10 +280,12 @@ impl Search<'_> {
             (candidate, missing) = finish(builder.quick(calibrated, &ladder.promotions(height))?)?;
             let cost = if candidate.draft.is_refitted { 1.0 } else { 0.4 };
             if missing <= 0.0 || height == ladder.top() {
-                (high, best) = (height, Some(candidate));
+                high = height;
+                best = Some(candidate);
             }
             if missing > 0.0 {
-                (low, misses) = (height, misses + 1.0);
+                low = height;
+                misses = misses + 1.0;
             }
             tries += if best.is_some() { cost } else { 0.0 };
         }

@@ -74,11 +74,13 @@ pub fn sources(calibrated: &CalibratedModel, draft: &Draft) -> Result<Vec<NoiseS
 
 fn activations(calibrated: &CalibratedModel, draft: &Draft) -> Result<Vec<NoiseSource>> {
     let mut classes = Partition::default();
-    let (mut touching, mut encodings) = (HashMap::<ValueKey, Vec<NodeKey>>::new(), HashMap::new());
+    let mut touching = HashMap::<ValueKey, Vec<NodeKey>>::new();
+    let mut encodings = HashMap::new();
     for (&key @ (id, at), _) in
         draft.forms.iter().filter(|(_, choice)| choice.form.compute.is_integer())
     {
-        let (graph, node) = (&calibrated.model[id], &calibrated.model[id][at]);
+        let graph = &calibrated.model[id];
+        let node = &calibrated.model[id][at];
         let inputs =
             real_inputs(graph, node).into_iter().filter(|&(_, input)| !graph[input].is_constant());
         let read =
@@ -128,7 +130,8 @@ fn layer_noise(
     draft: &Draft,
     layer: &PlannedLayer,
 ) -> Result<(f64, f64)> {
-    let (LayerView { depth, rows, output, input, .. }, (id, at)) = (layer.view, layer.key);
+    let LayerView { depth, rows, output, input, .. } = layer.view;
+    let (id, at) = layer.key;
     let steps = f64::from(layer.grid.codes.max);
     let Some(moments) = layer.input_moments(&calibrated.statistics) else {
         return Ok((steps.powi(-2), 1e-5));
@@ -137,7 +140,8 @@ fn layer_noise(
     let after =
         sensitivity.before_activation((id, output), &layer.graph[at], &calibrated.statistics, rows);
     let variances = Array1::from_iter(moments.iter().map(|m| m.variance()));
-    let (exact, rounded) = (layer.source().tensor()?, draft.parameters[&layer.key][0].1.real()?);
+    let exact = layer.source().tensor()?;
+    let rounded = draft.parameters[&layer.key][0].1.real()?;
     let squares = (&layer.view.matrix(&exact)? - &layer.view.matrix(&rounded)?)
         .mapv_into(|error| error * error);
     let row = |(row, squares): (usize, ArrayView1<f32>)| {

@@ -66,7 +66,8 @@ impl PromotionOrder {
     ) -> Self {
         let mut climber = Climber::new(model, planner, policy, forms, sources, terms);
         let mut noise: f64 = sources.iter().map(|source| source.noise).sum();
-        let (mut ladder, mut spare) = (Self { rungs: Vec::new(), noise: vec![noise] }, terms.bytes);
+        let mut ladder = Self { rungs: Vec::new(), noise: vec![noise] };
+        let mut spare = terms.bytes;
         loop {
             let allowed = |step: &Move, noise: f64, spare: f64| {
                 step.gain > 0.0
@@ -85,7 +86,8 @@ impl PromotionOrder {
             for (_, source) in ranked.into_iter().take(sources.len().div_ceil(MOST_ROUNDS)) {
                 let step = climber.raise(source);
                 if allowed(&step, noise, spare) {
-                    (noise, spare) = ((noise - step.gain).max(0.0), spare - step.bytes);
+                    noise = (noise - step.gain).max(0.0);
+                    spare = spare - step.bytes;
                     climber.forms.extend(step.changes.iter().copied());
                     ladder.rungs.push(step.changes);
                     ladder.noise.push(noise);
@@ -141,7 +143,8 @@ impl<'a> Climber<'a> {
 
     /// The next form of a node that makes less of this kind of noise.
     fn next_form(&self, node: NodeKey, kind: Kind) -> Option<Form> {
-        let (form, floats) = (self.forms[&node], self.policy.may_promote_to_float());
+        let form = self.forms[&node];
+        let floats = self.policy.may_promote_to_float();
         let wanted = match (kind, form.compute, form.weights) {
             _ if self.policy.fixed.contains_key(&node) => return None,
             (Kind::Weights, _, Some((WeightType::Int8, _))) if floats => Form {
@@ -194,7 +197,9 @@ impl<'a> Climber<'a> {
             let source = &self.sources[index];
             self.factors[index] * (source.level(|node| self.forms[&node]) - source.level(after))
         };
-        let (gain, mut bytes, mut slowdown) = (affected.into_iter().map(gain).sum(), 0.0, 0.0);
+        let gain = affected.into_iter().map(gain).sum();
+        let mut bytes = 0.0;
+        let mut slowdown = 0.0;
         for (node, form) in &changes {
             let (Some((view, share)), old) = (self.layers.get(node), self.forms[node]) else {
                 continue;

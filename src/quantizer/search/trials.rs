@@ -37,7 +37,8 @@ pub fn measure(
     allowance: f64,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let (id, mut model) = (part.feed.entry.graph, runnable(&calibrated.model));
+    let id = part.feed.entry.graph;
+    let mut model = runnable(&calibrated.model);
     observed(&mut model, &part.feed.entry);
     let graph = &model[id];
     // A trial resumes from a copy of the tensors, which leaves out state.
@@ -52,7 +53,8 @@ pub fn measure(
         .iter()
         .enumerate()
         .for_each(|(position, at)| positions[at.index()] = Some(position));
-    let (links, mut trials) = (graph.links(), vec![Vec::new(); graph.order.len()]);
+    let links = graph.links();
+    let mut trials = vec![Vec::new(); graph.order.len()];
     for (index, source) in sources.iter().enumerate() {
         let nodes = source.nodes.iter().filter(|node| node.0 == id).map(|node| node.1);
         let first = match source.kind {
@@ -67,7 +69,8 @@ pub fn measure(
             .into_iter()
             .for_each(|position| trials[position].push(index));
     }
-    let (mut rest, mut cost) = (0.0, 0.0);
+    let mut rest = 0.0;
+    let mut cost = 0.0;
     for ((_, node), trials) in graph.nodes().rev().zip(trials.iter().rev()) {
         let elements: usize = node.outputs.iter().map(|&output| graph[output].len()).sum();
         rest += LayerView::of(graph, node).map_or(0.0, |view| view.macs(graph))
@@ -127,11 +130,12 @@ struct Bench<'a> {
 impl Bench<'_> {
     /// The noise of each source on one sample, relative to the signal of all.
     fn run(&self, sample: usize) -> Result<Vec<f64>> {
-        let (id, inputs, worker) =
-            (self.part.feed.entry.graph, self.part.feed.sample(sample)?, &mut Worker::default());
+        let id = self.part.feed.entry.graph;
+        let inputs = self.part.feed.sample(sample)?;
+        let worker = &mut Worker::default();
         let expected = self.exact.run(worker, id, inputs.clone(), &mut ())?;
-        let (mut frame, mut noises) =
-            (self.exact.enter(id, inputs, &mut ())?, vec![0.0; self.sources.len()]);
+        let mut frame = self.exact.enter(id, inputs, &mut ())?;
+        let mut noises = vec![0.0; self.sources.len()];
         for (position, trials) in self.trials.iter().enumerate() {
             for &index in trials {
                 let found = self.trial(worker, frame.clone(), position, &self.sources[index])?;
@@ -150,8 +154,8 @@ impl Bench<'_> {
         start: usize,
         source: &NoiseSource,
     ) -> Result<Vec<Tensor>> {
-        let (id, graph) =
-            (self.part.feed.entry.graph, &self.exact.model()[self.part.feed.entry.graph]);
+        let id = self.part.feed.entry.graph;
+        let graph = &self.exact.model()[self.part.feed.entry.graph];
         let mut round = |value: ValueId, run: Option<usize>, encoding: Option<(Affine, Codes)>| {
             let values: &mut [f32] = frame.get_mut(value).map_or(&mut [], Tensor::cast_mut);
             for values in values.chunks_mut(run.unwrap_or(usize::MAX)) {
@@ -161,7 +165,8 @@ impl Bench<'_> {
                         Codes::INT8,
                     )
                 });
-                let (range, scale) = (affine.range(codes), affine.scale);
+                let range = affine.range(codes);
+                let scale = affine.scale;
                 lanes::update(values, move |x| (range.clamp(x) / scale).round_ties_even() * scale);
             }
         };
@@ -191,14 +196,16 @@ impl Bench<'_> {
 
     /// Where an output is mostly its mean, its noise counts as the floor counts it.
     fn relative_noise(&self, expected: &[Tensor], found: &[Tensor]) -> Result<f64> {
-        let (mut total, mut scale) = (0.0, 0.0);
+        let mut total = 0.0;
+        let mut scale = 0.0;
         let slack = 10_f64.powf((FLOOR_DB - CENTRED_FLOOR_DB) / 10.0);
         for ((want, got), baseline) in expected.iter().zip(found).zip(&self.part.probes) {
             let signal =
                 baseline.signal.min(baseline.centred.map_or(f64::MAX, |centred| centred * slack));
-            let (width, is_comparable) =
-                (want.shape().last().map_or(1, |&len| len.max(1)), want.shape() == got.shape());
-            let (want, got) = (want.to_f32()?, got.to_f32()?);
+            let width = want.shape().last().map_or(1, |&len| len.max(1));
+            let is_comparable = want.shape() == got.shape();
+            let want = want.to_f32()?;
+            let got = got.to_f32()?;
             match baseline.probe.role {
                 _ if signal <= 0.0 || !is_comparable => {}
                 // The squared error of probabilities is about half their divergence, which is steadier.

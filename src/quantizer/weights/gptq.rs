@@ -77,7 +77,8 @@ impl Hessian {
         grid: Grid,
     ) -> (Vec<i8>, Vec<f32>) {
         let columns = weights.ncols();
-        let (mut codes, mut losses) = (vec![0; weights.len()], vec![0.0; weights.nrows()]);
+        let mut codes = vec![0; weights.len()];
+        let mut losses = vec![0.0; weights.nrows()];
         let round_band = |(band, (codes, losses)): (usize, (&mut [i8], &mut [f32]))| {
             let rows = s![band * BAND..band * BAND + losses.len(), ..];
             let weights = weights.slice(rows);
@@ -144,7 +145,9 @@ impl Band<'_> {
 
     #[inline(always)]
     fn round_column(&mut self, start: usize, at: usize) {
-        let (factor, width, grid) = (&self.hessian.factor, self.losses.len(), self.grid);
+        let factor = &self.hessian.factor;
+        let width = self.losses.len();
+        let grid = self.grid;
         let (Some(carried), Some(weights), Some(scales)) =
             (self.carried.as_slice_mut(), self.weights.as_slice_mut(), self.scales.as_slice())
         else {
@@ -154,8 +157,9 @@ impl Band<'_> {
             carried[start * width..(at + 1) * width].split_at_mut((at - start) * width);
         let weights = &mut weights[at * width..][..width];
         let scales = &scales[self.hessian.order[at] / self.run * width..][..width];
-        let (pivot, losses, errors) =
-            (factor[[at, at]], &mut self.losses[..width], &mut errors[..width]);
+        let pivot = factor[[at, at]];
+        let losses = &mut self.losses[..width];
+        let errors = &mut errors[..width];
         for lane in 0..width {
             let wanted = weights[lane] + errors[lane] / pivot;
             let code = grid.nearest(wanted / scales[lane]);
@@ -187,7 +191,8 @@ mod tests {
     #[test]
     fn beats_nearest_rounding_and_knows_its_loss() {
         let (moments, weights) = problem(200, 90);
-        let (grid, scale) = (Grid::new(WeightType::Int4, Granularity::Channel), 0.09);
+        let grid = Grid::new(WeightType::Int4, Granularity::Channel);
+        let scale = 0.09;
         let hessian = Hessian::new(moments.view(), vec![1e-5; 90]).unwrap();
         let (codes, losses) =
             hessian.round(weights.view(), Array2::from_elem((200, 1), scale).view(), grid);

@@ -52,7 +52,8 @@ impl Grid {
 
     /// The best scales for rows of weights, each row's no less than its `least`.
     pub fn scales(self, weights: &[f32], emphasis: &[f32], least: &[f32]) -> Vec<f32> {
-        let (columns, run) = (emphasis.len(), self.run(emphasis.len()));
+        let columns = emphasis.len();
+        let run = self.run(emphasis.len());
         let mut scales = Vec::with_capacity(weights.len() / run);
         vectorized(
             #[inline(always)]
@@ -79,7 +80,8 @@ impl Grid {
     /// `weights` may span several rows. The result is not finite if some weight is not.
     #[inline(always)]
     fn scale(self, weights: &[f32], emphasis: &[f32], least: f32) -> f32 {
-        let (up, down) = (1.0 / self.codes.max as f32, 1.0 / self.codes.min as f32);
+        let up = 1.0 / self.codes.max as f32;
+        let down = 1.0 / self.codes.min as f32;
         let steps = |x: f32| (x * if x < 0.0 { down } else { up }).abs().to_bits();
         let unclipped = f32::from_bits(fold(weights, 0, steps, u32::max));
         let least = least.max(Affine::LEAST_SCALE);
@@ -91,7 +93,8 @@ impl Grid {
             WeightType::Int2 => (0.1, 1.0),
             WeightType::Int8 | WeightType::Fp16 => return unclipped.max(least),
         };
-        let (mut scales, mut inverses) = ([0.0; CANDIDATES], [0.0; CANDIDATES]);
+        let mut scales = [0.0; CANDIDATES];
+        let mut inverses = [0.0; CANDIDATES];
         for lane in 0..CANDIDATES {
             let factor = first + (last - first) / (CANDIDATES - 1) as f32 * lane as f32;
             let scale = larger(unclipped * factor, least);

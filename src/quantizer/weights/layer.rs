@@ -72,7 +72,8 @@ impl Rounded {
 impl<'a> PlannedLayer<'a> {
     /// Every layer that gets integer weights, grouped by the stored tensor that they can share.
     pub fn groups(model: &'a Model, forms: &Forms, encodings: &Encodings) -> Vec<Vec<Self>> {
-        let (mut groups, mut places) = (Vec::<Vec<Self>>::new(), std::collections::HashMap::new());
+        let mut groups = Vec::<Vec<Self>>::new();
+        let mut places = std::collections::HashMap::new();
         for (key @ (id, _), view) in LayerView::all(model) {
             let Some(form) = forms.get(&key).map(|choice| choice.form) else { continue };
             let Some(weights) = form.weights.filter(|(dtype, _)| *dtype != WeightType::Fp16) else {
@@ -82,7 +83,8 @@ impl<'a> PlannedLayer<'a> {
             let ends = read
                 .zip(encodings.written.get(&(id, view.output)))
                 .map(|(a, b)| [a.affine, b.affine]);
-            let (graph, grid) = (&model[id], Grid::new(weights.0, weights.1));
+            let graph = &model[id];
+            let grid = Grid::new(weights.0, weights.1);
             let stored = &graph[view.weights];
             let identity = (stored.buffer_key(), stored.shape.clone(), view.axis, weights);
             let place = *places.entry(identity).or_insert(groups.len());
@@ -124,7 +126,8 @@ impl<'a> PlannedLayer<'a> {
 
     /// The scales of weights that already lie on this grid, as after training for it.
     pub fn trained_scales(&self) -> Option<Vec<f32>> {
-        let (trained, rows) = (self.source().quantization.as_deref()?, self.view.rows);
+        let trained = self.source().quantization.as_deref()?;
+        let rows = self.view.rows;
         let scales = match (self.grid.granularity, &trained.scales[..]) {
             (Granularity::Tensor, &[scale]) => vec![scale],
             (Granularity::Channel, &[scale]) => vec![scale; rows],
@@ -150,7 +153,8 @@ impl<'a> PlannedLayer<'a> {
 
     /// For each tap, the share of positions at which it reads the input and not padding.
     pub fn tap_shares(&self) -> Vec<f32> {
-        let (site, kind) = (Site::new(self.graph, &self.graph[self.key.1]), self.view.kind());
+        let site = Site::new(self.graph, &self.graph[self.key.1]);
+        let kind = self.view.kind();
         let image = if kind == LayerKind::Transposed { self.view.output } else { self.view.input };
         let slides = match self.graph[image].shape[..] {
             [_, height, width, _] if self.view.taps > 1 || kind == LayerKind::Transposed => {
@@ -188,10 +192,8 @@ impl<'a> PlannedLayer<'a> {
                 value.quantized(Quantization::symmetric(scales.clone(), axis)).into()
             }
             Scales::Blocks(data, size) => {
-                let (name, shape) = (
-                    format!("{}_scales", source.name),
-                    [self.view.rows, self.view.columns() / size],
-                );
+                let name = format!("{}_scales", source.name);
+                let shape = [self.view.rows, self.view.columns() / size];
                 let scales = Value {
                     data: Some(data.clone()),
                     ..Value::new(name, TensorType::FLOAT16, &shape)

@@ -90,7 +90,9 @@ fn emphasis(view: &LayerView, moments: Option<Vec<Moments>>) -> Vec<f32> {
 }
 
 fn round(layer: &PlannedLayer, emphasis: &[f32], least: &[f32], store: &Store) -> Result<Rounded> {
-    let (grid, columns, tensor) = (layer.grid, layer.view.columns(), layer.source().tensor()?);
+    let grid = layer.grid;
+    let columns = layer.view.columns();
+    let tensor = layer.source().tensor()?;
     let matrix = layer.view.matrix(&tensor)?;
     let weights = matrix.as_slice().unwrap_or_default();
     let most_of = |floors: &[f32]| floors.iter().copied().fold(0.0, f32::max);
@@ -117,7 +119,8 @@ fn round(layer: &PlannedLayer, emphasis: &[f32], least: &[f32], store: &Store) -
         let codes = encode_band(grid, weights, columns, &scales);
         (scales, if layer.view.axis == 0 { pack(&codes, grid.dtype) } else { layer.pack(codes) })
     };
-    let (firsts, mut scales) = (Vec::from_iter((0..least.len()).step_by(rows)), Vec::new());
+    let firsts = Vec::from_iter((0..least.len()).step_by(rows));
+    let mut scales = Vec::new();
     let bands =
         firsts.chunks(BANDS).flat_map(|batch| batch.par_iter().map(band).collect::<Vec<_>>());
     let pieces = bands.map(|(band_scales, packed)| {
@@ -134,7 +137,8 @@ fn round(layer: &PlannedLayer, emphasis: &[f32], least: &[f32], store: &Store) -
 }
 
 fn encode_band(grid: Grid, weights: &[f32], columns: usize, scales: &[f32]) -> Vec<i8> {
-    let (run, mut codes) = (grid.run(columns), vec![0; weights.len()]);
+    let run = grid.run(columns);
+    let mut codes = vec![0; weights.len()];
     vectorized(
         #[inline(always)]
         || {
@@ -155,8 +159,10 @@ fn correct_bias(
     moments: &[Moments],
     bias: &mut [f32],
 ) -> Result<()> {
-    let (view, shares) = (&layer.view, layer.tap_shares());
-    let (exact, real) = (layer.source().tensor()?, layer.weights(rounded)?.real()?);
+    let view = &layer.view;
+    let shares = layer.tap_shares();
+    let exact = layer.source().tensor()?;
+    let real = layer.weights(rounded)?.real()?;
     let errors = &view.matrix(&exact)? - &view.matrix(&real)?;
     let means = ndarray::Array1::from_iter(moments.iter().map(|m| m.mean));
     for (row, (errors, bias)) in errors.rows().into_iter().zip(bias).enumerate() {
@@ -174,7 +180,8 @@ fn halve(model: &Model, forms: &Forms, store: &Store) -> Result<Parameters> {
         if !matches!(choice.form.weights, Some((WeightType::Fp16, _))) {
             continue;
         }
-        let (graph, node) = (&model[id], &model[id][at]);
+        let graph = &model[id];
+        let node = &model[id][at];
         let weights = LayerView::of(graph, node).map(|view| view.layer.weights);
         for (position, input) in node.inputs.iter().enumerate() {
             let is_large = |value: &&Value| {
@@ -194,7 +201,8 @@ fn halve(model: &Model, forms: &Forms, store: &Store) -> Result<Parameters> {
         uses.iter().rev().map(|&(.., value)| (identity(value), value)).collect();
     let halves =
         sources.into_par_iter().map(|(identity, value)| Ok((identity, halved(value, store)?)));
-    let (halves, mut parameters) = (halves.collect::<Result<HashMap<_, _>>>()?, Parameters::new());
+    let halves = halves.collect::<Result<HashMap<_, _>>>()?;
+    let mut parameters = Parameters::new();
     for (key, position, value) in uses {
         if let Some(half) = &halves[&identity(value)] {
             parameters.entry(key).or_default().push((position, half.clone().into()));

@@ -215,7 +215,8 @@ impl Program {
 
     /// Ends a call, and returns the graph's outputs.
     pub fn leave(&self, worker: &mut Worker, mut frame: Frame) -> Result<Vec<Tensor>> {
-        let (graph, schedule) = (&self.model[frame.graph], &self.schedules[frame.graph.index()]);
+        let graph = &self.model[frame.graph];
+        let schedule = &self.schedules[frame.graph.index()];
         let output = |(&id, &last): (&ValueId, &bool)| {
             let slot = &mut frame.slots[id.index()];
             let computed = if last { slot.take() } else { slot.clone() };
@@ -232,8 +233,9 @@ impl Program {
         step: &Step,
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        let (id, graph, schedule) =
-            (frame.graph, &self.model[frame.graph], &self.schedules[frame.graph.index()]);
+        let id = frame.graph;
+        let graph = &self.model[frame.graph];
+        let schedule = &self.schedules[frame.graph.index()];
         let node = &graph[step.node];
         for &state in &step.variables {
             frame.slots[state.index()] = worker.variables.remove(&(id, state));
@@ -275,7 +277,8 @@ impl Program {
         results: Outputs,
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        let (id, graph) = (frame.graph, &self.model[frame.graph]);
+        let id = frame.graph;
+        let graph = &self.model[frame.graph];
         let outputs = &graph[step.node].outputs;
         ensure!(
             results.len() >= outputs.len(),

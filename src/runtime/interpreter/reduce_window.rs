@@ -19,7 +19,8 @@ impl Program {
         body: GraphId,
         inputs: &Inputs,
     ) -> Result<Vec<Tensor>> {
-        let (input, start) = (inputs.get(0)?, inputs.get(1)?);
+        let input = inputs.get(0)?;
+        let start = inputs.get(1)?;
         ensure!(
             start.dtype() == input.dtype() && start.len() == 1 && start.dtype().bits() >= Some(8),
             "cannot reduce {input:?} starting from {start:?}"

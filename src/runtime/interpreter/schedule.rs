@@ -40,7 +40,8 @@ impl Schedule {
         for (id, node) in graph.nodes().rev() {
             let mut dead: Vec<_> =
                 node.outputs.iter().copied().filter(|&output| need(output)).collect();
-            let (mut moved, mut repeated) = (Vec::new(), HashSet::new());
+            let mut moved = Vec::new();
+            let mut repeated = HashSet::new();
             for (position, input) in node.inputs.iter().enumerate() {
                 match *input {
                     Some(input) if graph[input].is_variable || graph[input].is_constant() => {}

@@ -96,7 +96,8 @@ impl Broadcast {
             }
         }
         let axes = merged_axes(if shape.contains(&0) { &[0] } else { &shape }, operands);
-        let (mut cut, mut row_len) = (axes.len() - 1, 1);
+        let mut cut = axes.len() - 1;
+        let mut row_len = 1;
         while cut > 0 && axes[cut].len <= BLOCK / row_len {
             row_len *= axes[cut].len;
             cut -= 1;
@@ -143,7 +144,8 @@ pub struct Reader<'a, T> {
 
 impl<T: Pod> Reader<'_, T> {
     pub fn read(&mut self, block: &Block) -> &[T] {
-        let (offset, len) = (block.offsets[self.index], block.range.len());
+        let offset = block.offsets[self.index];
+        let len = block.range.len();
         if !self.repeats {
             return &self.values[offset..offset + len];
         }
@@ -189,7 +191,8 @@ mod tests {
             let broadcast = Broadcast::new(&shapes.each_ref().map(Vec::as_slice)).unwrap();
             for (index, shape) in shapes.iter().enumerate() {
                 let values: Vec<usize> = (0..shape.iter().product()).collect();
-                let (mut reader, mut read) = (broadcast.reader(index, &values), Vec::new());
+                let mut reader = broadcast.reader(index, &values);
+                let mut read = Vec::new();
                 for block in broadcast.blocks() {
                     assert_eq!(block.range.start, read.len());
                     read.extend_from_slice(reader.read(&block));

@@ -71,7 +71,8 @@ impl DilatedWindow {
 
 fn copy(axes: &[Slide], tap: i64, input: &[u8], output: &mut [u8]) {
     let [axis, inner @ ..] = axes else { return output.copy_from_slice(input) };
-    let (from, to) = (input.len() / axis.len, output.len() / axis.stops());
+    let from = input.len() / axis.len;
+    let to = output.len() / axis.stops();
     for (stop, row) in output.chunks_exact_mut(to).enumerate() {
         if let Some(index) = axis.source(stop, tap % axis.taps) {
             copy(inner, tap / axis.taps, &input[index * from..][..from], row);

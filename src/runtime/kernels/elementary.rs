@@ -90,7 +90,8 @@ mod tests {
         let spread =
             (0..20_000).map(|_| (random.f32() - 0.5) * (random.f32() * 20.0 - 12.0).exp2());
         for x in spread.chain([0.0, 88.7, 89.0, f32::MAX, f32::MIN, f32::INFINITY]) {
-            let (found, expected) = (f64::from(fast(x)), f64::from(exact(x.into()) as f32));
+            let found = f64::from(fast(x));
+            let expected = f64::from(exact(x.into()) as f32);
             let close = (found - expected).abs() <= 1e-6 * expected.abs() + slack;
             assert!(found == expected || close, "{name}({x}) is {found}, not {expected}");
         }

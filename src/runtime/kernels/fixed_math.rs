@@ -86,7 +86,8 @@ pub fn inverse_sqrt(mut x: u64, gain: i32) -> Multiplier {
     }
     let mut exponent = -11;
     while x >= 1 << 29 {
-        (x, exponent) = (x / 4, exponent - 1);
+        x = x / 4;
+        exponent = exponent - 1;
     }
     let pairs = ((x as u32).leading_zeros() - 1) / 2 - 1;
     exponent += pairs as i32;
@@ -109,7 +110,8 @@ pub fn logarithm(x: u64) -> i32 {
     let excess = 33_u32.saturating_sub(x.leading_zeros());
     let x = (x >> excess).max(1 << 19) as i32;
     // x = r * 2^power, with r in [sqrt(1/2), 1) and the power, in Q6.25, a multiple of a half.
-    let (zeros, lower_zeros) = (x.leading_zeros(), mul(x, SQRT_HALF).leading_zeros());
+    let zeros = x.leading_zeros();
+    let lower_zeros = mul(x, SQRT_HALF).leading_zeros();
     let octaves = |zeros: u32| (12 + excess as i32 - zeros as i32) << 25;
     let power = (octaves(zeros) + (1 << 23)).max(octaves(lower_zeros - 1) - (1 << 23));
     let r =

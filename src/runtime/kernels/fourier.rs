@@ -34,7 +34,8 @@ impl Fourier {
                 let roots = self.roots.iter().step_by(self.roots.len() / half);
                 for ((even, odd), root) in evens.iter_mut().zip(odds).zip(roots) {
                     let turned = *odd * root;
-                    (*even, *odd) = (*even + turned, *even - turned);
+                    *odd = *even - turned;
+                    *even = *even + turned;
                 }
             }
         }

@@ -75,7 +75,8 @@ fn accumulate_band(
 ) {
     // The rows lie side by side, a vector of them at a time. Those of a Gram matrix, which come
     // transposed, then need only be copied.
-    let (lanes, steps) = (gemm::lanes(level), a.ncols());
+    let lanes = gemm::lanes(level);
+    let steps = a.ncols();
     let shape = [a.nrows().div_ceil(lanes), steps, lanes];
     let mut words = Pool::default().zeros(f32::TYPE, &shape).expect(WITHIN_LIMITS);
     let groups = a.axis_chunks_iter(Axis(0), lanes).zip(words.cast_mut().chunks_mut(steps * lanes));
@@ -87,7 +88,8 @@ fn accumulate_band(
     let rows = Rows { pitch: lanes, ..Rows::contiguous(words.cast(), &starts, steps) };
 
     let mut sums = Pool::default().tensor(f32::TYPE, &[BLOCK, BLOCK]).expect(WITHIN_LIMITS);
-    let (sums, blocks) = (sums.cast_mut(), c.axis_chunks_iter_mut(Axis(1), BLOCK));
+    let sums = sums.cast_mut();
+    let blocks = c.axis_chunks_iter_mut(Axis(1), BLOCK);
     for (index, (mut c, panel)) in blocks.zip(panels).enumerate() {
         let next = panels.get(index + 1).map_or(&[][..], |next| next.words());
         panel.multiply_fetching(
@@ -198,25 +200,28 @@ enum Direction {
 
 /// [`divide_by_transpose`] for a small triangle, with one row of `b` in each lane.
 fn substitute(l: ArrayView2<f32>, mut b: ArrayViewMut2<f32>, direction: Direction) {
-    let (level, size) = (Level::new(), l.nrows());
+    let level = Level::new();
+    let size = l.nrows();
     let column_of = |j: usize| if direction == Direction::Forward { j } else { size - 1 - j };
-    let (mut rows, mut columns) = ([0.0; BLOCK * SMALL], [[0.0; BLOCK]; SMALL]);
+    let mut rows = [0.0; BLOCK * SMALL];
+    let mut columns = [[0.0; BLOCK]; SMALL];
     for mut band in b.axis_chunks_iter_mut(Axis(0), BLOCK) {
         for (to, row) in rows.chunks_mut(SMALL).zip(band.rows()) {
             to[..size].copy_from_slice(row.to_slice().expect(CONTIGUOUS));
         }
         transpose(level, [BLOCK, SMALL], (&rows, SMALL), (columns.as_flattened_mut(), BLOCK));
         dispatch!(level, _ => {
-            for j in 0..size {
-                let mut column = columns[column_of(j)];
-                for k in 0..j {
-                    let (earlier, factor) = (&columns[column_of(k)], l[[j, k]]);
-                    column.iter_mut().zip(earlier).for_each(|(x, y)| *x -= factor * y);
-                }
-                let pivot = l[[j, j]];
-                columns[column_of(j)].iter_mut().zip(column).for_each(|(to, x)| *to = x / pivot);
-            }
-        });
+                    for j in 0..size {
+                        let mut column = columns[column_of(j)];
+                        for k in 0..j {
+        let earlier = &columns[column_of(k)];
+        let factor = l[[j, k]];
+                            column.iter_mut().zip(earlier).for_each(|(x, y)| *x -= factor * y);
+                        }
+                        let pivot = l[[j, j]];
+                        columns[column_of(j)].iter_mut().zip(column).for_each(|(to, x)| *to = x / pivot);
+                    }
+                });
         transpose(level, [SMALL, BLOCK], (columns.as_flattened(), BLOCK), (&mut rows, SMALL));
         for (from, row) in rows.chunks(SMALL).zip(band.rows_mut()) {
             row.into_slice().expect(CONTIGUOUS).copy_from_slice(&from[..size]);
@@ -250,7 +255,9 @@ mod tests {
         for _ in 0..60 {
             let [m, n] = [(); 2].map(|()| sizes[rng.usize(..sizes.len())]);
             let k = [0, 1, 19, 64, 600][rng.usize(..5)];
-            let (a, b, mut wide) = (random(rng, m, k), random(rng, k, n), Array2::ones((m, n + 3)));
+            let a = random(rng, m, k);
+            let b = random(rng, k, n);
+            let mut wide = Array2::ones((m, n + 3));
             multiply_add(wide.slice_mut(s![.., 1..=n]), -2.0, a.view(), b.view());
             let mut expected = Array2::ones(wide.dim());
             expected.slice_mut(s![.., 1..=n]).scaled_add(-2.0, &a.dot(&b));
@@ -263,7 +270,8 @@ mod tests {
         let rng = &mut Rng::with_seed(2);
         for (rows, width) in [(1, 1), (7, 9), (501, 27), (2300, 70), (130, 200)] {
             let x = Array2::from_shape_simple_fn((rows, width), || rng.i8(..));
-            let (mut found, real) = (Array2::zeros((width, width)), x.mapv(f32::from));
+            let mut found = Array2::zeros((width, width));
+            let real = x.mapv(f32::from);
             let exact = x.mapv(f64::from).t().dot(&x.mapv(f64::from)).mapv(|sum| sum as f32);
             gram(found.view_mut(), real.view());
             assert_close(&found, &exact, Part::Lower, 0.0);
@@ -274,7 +282,8 @@ mod tests {
     fn factors_solve_their_system() {
         let rng = &mut Rng::with_seed(3);
         for size in [1, 7, 32, 33, 100, 301] {
-            let (x, solution) = (random(rng, 2 * size, size), random(rng, 70, size));
+            let x = random(rng, 2 * size, size);
+            let solution = random(rng, 70, size);
             let h = x.t().dot(&x) + Array2::<f32>::eye(size);
             let mut l =
                 Array2::from_shape_fn(h.dim(), |(i, j)| if j > i { f32::NAN } else { h[[i, j]] });

@@ -28,7 +28,8 @@ pub fn reduce_windows<T: Copy, R: Reduction<T>>(
     let mut scratch = pool.tensor(R::Total::TYPE, &[row_len + channels])?;
     let (columns, totals) = scratch.cast_mut::<R::Total>().split_at_mut(row_len);
     let inside = |slide: &Slide, output: usize| {
-        let (taps, corner) = (slide.taps_inside(output), output * slide.stride);
+        let taps = slide.taps_inside(output);
+        let corner = output * slide.stride;
         corner + taps.start - slide.pad..corner + taps.end - slide.pad
     };
     let windows = Vec::from_iter((0..across.output).map(|x| inside(&across, x)));
@@ -92,9 +93,12 @@ mod tests {
     fn windows_hold_what_plain_loops_visit() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..300 {
-            let (batch, channels, same) = (rng.usize(1..3), rng.usize(1..20), rng.bool());
+            let batch = rng.usize(1..3);
+            let channels = rng.usize(1..20);
+            let same = rng.bool();
             let [down, across] = [(); 2].map(|()| {
-                let (len, taps) = (rng.usize(1..12), rng.usize(1..6));
+                let len = rng.usize(1..12);
+                let taps = rng.usize(1..6);
                 Slide::new(len, if same { taps } else { taps.min(len) }, rng.i32(1..5), 1, same)
                     .unwrap()
             });
@@ -106,7 +110,8 @@ mod tests {
                 let pixel = |(i, j)| Some(images[[n, down.source(y, i)?, across.source(x, j)?, c]]);
                 taps.filter_map(pixel).map(|value| 100 * value + 1).sum()
             });
-            let (mut found, images) = (vec![0; expected.len()], images.as_slice().unwrap());
+            let mut found = vec![0; expected.len()];
+            let images = images.as_slice().unwrap();
             let geometry = ([down, across], channels);
             reduce_windows(&Census, geometry, images, &mut found, &mut Pool::default()).unwrap();
             assert_eq!(Some(&found[..]), expected.as_slice());

@@ -41,7 +41,8 @@ impl Reduction {
         let row = plane[plane.len() - 1];
         let planes = values.chunks_exact(plane.iter().map(|axis| axis.len).product());
         for (plane, [start, ..]) in planes.zip(offsets(outer)) {
-            let (rows, results) = (plane.chunks_exact(row.len), &mut results[start..]);
+            let rows = plane.chunks_exact(row.len);
+            let results = &mut results[start..];
             vectorized(
                 #[inline(always)]
                 move || {

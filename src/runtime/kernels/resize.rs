@@ -48,7 +48,8 @@ impl Sampling {
 
     pub fn tap(self, index: usize) -> Tap<f32> {
         let position = self.position(index) - self.offset();
-        let (low, high) = (self.pixel(position as i64), self.pixel(position.ceil() as i64));
+        let low = self.pixel(position as i64);
+        let high = self.pixel(position.ceil() as i64);
         Tap { low, high, weight: position - low as f32 }
     }
 
@@ -64,7 +65,8 @@ impl Sampling {
 
 /// Copies the nearest pixel, of `pixel` bytes. Neither image may be empty.
 pub fn nearest(input: &[u8], output: &mut [u8], pixel: usize, [rows, columns]: [Sampling; 2]) {
-    let (from_row, to_row) = (columns.from * pixel, columns.to * pixel);
+    let from_row = columns.from * pixel;
+    let to_row = columns.to * pixel;
     let images = input.chunks_exact(rows.from * from_row);
     for (image, resized) in images.zip(output.chunks_exact_mut(rows.to * to_row)) {
         for y in 0..rows.to {
@@ -92,20 +94,25 @@ pub fn bilinear<T: Copy, W: Copy>(
 ) {
     /// Taps are worked out for this many columns at a time, which bounds their memory.
     const STRIP: usize = 1024;
-    let (from_row, to_row) = (columns.from * channels, columns.to * channels);
+    let from_row = columns.from * channels;
+    let to_row = columns.to * channels;
     for start in (0..columns.to).step_by(STRIP) {
         let taps: Vec<_> = (start..columns.to).take(STRIP).map(|x| tap(columns, x)).collect();
         for (index, resized) in output.chunks_exact_mut(to_row).enumerate() {
-            let (first_row, y) = (index / rows.to * rows.from, tap(rows, index % rows.to));
+            let first_row = index / rows.to * rows.from;
+            let y = tap(rows, index % rows.to);
             let [top, bottom] = [y.low, y.high].map(|row| &input[(first_row + row) * from_row..]);
             let targets = resized[start * channels..].chunks_exact_mut(channels).zip(&taps);
             vectorized(
                 #[inline(always)]
                 move || {
                     for (target, x) in targets {
-                        let (left, right) = (x.low * channels, x.high * channels);
-                        let (a, b) = (&top[left..][..channels], &bottom[left..][..channels]);
-                        let (c, d) = (&top[right..][..channels], &bottom[right..][..channels]);
+                        let left = x.low * channels;
+                        let right = x.high * channels;
+                        let a = &top[left..][..channels];
+                        let b = &bottom[left..][..channels];
+                        let c = &top[right..][..channels];
+                        let d = &bottom[right..][..channels];
                         for (i, target) in target[..channels].iter_mut().enumerate() {
                             *target = blend([a[i], b[i], c[i], d[i]], y.weight, x.weight);
                         }

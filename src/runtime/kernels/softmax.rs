@@ -70,7 +70,8 @@ impl Softmax8 {
     /// Turns codes into `table[distance]`, and returns the sum of exponentials in Q.19.
     #[inline(always)]
     fn look_up(&self, row: &mut [i32], table: &[i32; 256]) -> u64 {
-        let (peak, mut sum) = (fold(row, i32::MIN, |x| x, i32::max), 0);
+        let peak = fold(row, i32::MIN, |x| x, i32::max);
+        let mut sum = 0;
         for x in row {
             let distance = usize::from(peak.wrapping_sub(*x) as u8);
             sum += (self.exponentials[distance] as u64 + (1 << 11)) >> 12;
@@ -87,7 +88,8 @@ impl Softmax8 {
             move || {
                 for row in values.chunks_exact_mut(width) {
                     let sum = self.look_up(row, &self.exponentials).max(1 << 19);
-                    let (share, shift) = (reciprocal(sum), sum.ilog2() as i32 + 12 - output_bits);
+                    let share = reciprocal(sum);
+                    let shift = sum.ilog2() as i32 + 12 - output_bits;
                     for x in row {
                         let steps = long_rounding_shift(doubling_high_mul(share, *x), shift);
                         *x = output.clamp(steps.wrapping_add(output.min));
@@ -120,7 +122,8 @@ pub struct Softmax16 {
 impl Softmax16 {
     /// `step` is the input scale times beta.
     pub fn new(step: f64, precision: Precision) -> Self {
-        let (exponent_scale, scale) = (10.0 / 65535.0, 2.0 / 65535.0);
+        let exponent_scale = 10.0 / 65535.0;
+        let scale = 2.0 / 65535.0;
         let inverse = |x: f64| match precision {
             Precision::Single => f64::from(1.0 / (1.0 + x as f32)),
             Precision::Double => 1.0 / (1.0 + x),
@@ -134,7 +137,8 @@ impl Softmax16 {
 
     pub fn probabilities(&self, values: &mut [i32], width: usize) {
         for row in values.chunks_exact_mut(width) {
-            let (peak, to_exponent) = (fold(row, i32::MIN, |x| x, i32::max), self.to_exponent);
+            let peak = fold(row, i32::MIN, |x| x, i32::max);
+            let to_exponent = self.to_exponent;
             lanes::update(row, move |x| to_exponent.apply(x.wrapping_sub(peak)));
             let mut sum = 0;
             for x in row.iter_mut() {

@@ -21,7 +21,8 @@ pub struct Layout {
 impl Layout {
     /// All of a row-major array.
     pub fn dense(shape: &[usize]) -> Self {
-        let (mut strides, mut step) = (Shape::from(shape), 1_usize);
+        let mut strides = Shape::from(shape);
+        let mut step = 1_usize;
         for stride in strides.iter_mut().rev() {
             (*stride, step) = (step, step.wrapping_mul(*stride));
         }
@@ -236,12 +237,14 @@ mod tests {
     fn random_views_copy_what_ndarray_sees() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..1000 {
-            let (rank, size) = (random.usize(0..5), [1, 2, 4, 8][random.usize(..4)]);
+            let rank = random.usize(0..5);
+            let size = [1, 2, 4, 8][random.usize(..4)];
             let longest = if rank < 3 { 70 } else { 10 };
             let shape: Vec<usize> = (0..rank).map(|_| random.usize(1..longest)).collect();
             let array =
                 Array::from_shape_simple_fn([&shape[..], &[size]].concat(), || random.u8(..));
-            let (mut view, mut layout) = (array.view(), Layout::dense(&shape));
+            let mut view = array.view();
+            let mut layout = Layout::dense(&shape);
             for (axis, &whole) in shape.iter().enumerate() {
                 let start = if random.bool() { 0 } else { random.usize(..whole) };
                 let step = [1, 1, 1, 2, -1][random.usize(..5)];
@@ -255,7 +258,8 @@ mod tests {
             let layout = layout.permuted(&order).unwrap();
             order.push(rank);
             let expected: Vec<u8> = view.permuted_axes(order).iter().copied().collect();
-            let (mut found, to) = (vec![0; expected.len()], Layout::dense(layout.shape()));
+            let mut found = vec![0; expected.len()];
+            let to = Layout::dense(layout.shape());
             copy(size, array.as_slice().unwrap(), &layout, &mut found, &to);
             assert_eq!(found, expected, "{layout:?}");
         }

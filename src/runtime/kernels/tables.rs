@@ -25,8 +25,10 @@ impl Interpolated {
         let fit = |x: f64| if precision == Precision::Single { f64::from(x as f32) } else { x };
         let ends =
             |scale, zero: i32| [-32768, 32767].map(|q| fit(fit(scale) * f64::from(q - zero)));
-        let ([first, last], [bottom, top]) = (ends(scale, zero_point), ends(output_scale, 0));
-        let (step, gain) = (fit(last - first) / 512.0, fit(65536.0 / fit(top - bottom)));
+        let [first, last] = ends(scale, zero_point);
+        let [bottom, top] = ends(output_scale, 0);
+        let step = fit(last - first) / 512.0;
+        let gain = fit(65536.0 / fit(top - bottom));
         let knot = |index: usize| fit(first + fit(index as f64 * step));
         let code = |x: f64| fit(fit(f(x)) * gain);
         Self(std::array::from_fn(|index| {
@@ -47,7 +49,8 @@ impl Interpolated {
     pub fn at(&self, code: i32) -> i32 {
         let code = Codes::INT16.clamp(code);
         let index = (256 + (code >> 7)) as usize;
-        let (left, right) = (self.0[index], self.0[index + 1]);
+        let left = self.0[index];
+        let right = self.0[index + 1];
         left + (((right - left) * (code & 127) + 64) >> 7)
     }
 }
@@ -75,9 +78,11 @@ pub struct Sigmoid {
 
 impl Sigmoid {
     pub fn new(input_scale: f32) -> Self {
-        let (mut multiplier, mut shift) = (f64::from(input_scale) * 12288.0, 0);
+        let mut multiplier = f64::from(input_scale) * 12288.0;
+        let mut shift = 0;
         while multiplier <= 16383.5 && shift <= 30 {
-            (multiplier, shift) = (multiplier * 2.0, shift + 1);
+            multiplier = multiplier * 2.0;
+            shift = shift + 1;
         }
         Self { multiplier: (multiplier as i32).into(), shift }
     }
@@ -95,7 +100,8 @@ impl Sigmoid {
     /// The sign of the rescaled code, and the table at its magnitude, which has `bits` of fraction.
     fn interpolate(self, code: i32, bits: u32, saturated: i64) -> (bool, i64) {
         let x = (i64::from(code) * self.multiplier + (1 << self.shift >> 1)) >> self.shift;
-        let (index, fraction) = ((x.abs() >> bits).min(255) as usize, x.abs() & ((1 << bits) - 1));
+        let index = (x.abs() >> bits).min(255) as usize;
+        let fraction = x.abs() & ((1 << bits) - 1);
         let y = match SIGMOID[index..] {
             [left, right, ..] => (left << bits) + fraction * (right - left),
             _ => saturated,

@@ -23,7 +23,8 @@ impl Slide {
             (1..=i32::MAX as usize).contains(&taps) && stride > 0 && dilation > 0,
             "a window of {taps} with stride {stride} and dilation {dilation} is impossible"
         );
-        let (stride, dilation) = (stride as usize, dilation as usize);
+        let stride = stride as usize;
+        let dilation = dilation as usize;
         let span = (taps - 1) * dilation + 1;
         let output = if same { input } else { (input + 1).saturating_sub(span) }.div_ceil(stride);
         let pad = (output.saturating_sub(1) * stride + span).saturating_sub(input) / 2;

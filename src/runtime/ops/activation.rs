@@ -107,7 +107,8 @@ fn prelu(site: &Site) -> Result<Kernel> {
     if Domain::of(site)? != Domain::Quantized {
         return float_pairs(site, |x, slope| if x >= 0.0 { x } else { x * slope });
     }
-    let (ends @ Ends { input, output, .. }, slopes) = (Ends::of(site)?, site.input_affine(1)?);
+    let ends @ Ends { input, output, .. } = Ends::of(site)?;
+    let slopes = site.input_affine(1)?;
     let above = ends.rescale(match site.rounding {
         Rounding::Reference => f64::from(input.scale / output.scale),
         Rounding::Micro => f64::from(input.scale) / f64::from(output.scale),
@@ -117,9 +118,10 @@ fn prelu(site: &Site) -> Result<Kernel> {
         site,
         #[inline(always)]
         move |x, slope| {
-            let (x, slope) =
-                (x.wrapping_sub(input.zero_point), slope.wrapping_sub(slopes.zero_point));
-            let (kept, leaked) = (above.apply(x), below.apply(x.wrapping_mul(slope)));
+            let x = x.wrapping_sub(input.zero_point);
+            let slope = slope.wrapping_sub(slopes.zero_point);
+            let kept = above.apply(x);
+            let leaked = below.apply(x.wrapping_mul(slope));
             if x >= 0 { kept } else { leaked }
         },
     )

@@ -146,7 +146,8 @@ pub(super) struct Accumulator {
 
 impl Accumulator {
     pub fn new(site: &Site, inputs: usize) -> Result<Self> {
-        let (ends, dtype) = (Ends::of(site)?, site.input(0)?.dtype);
+        let ends = Ends::of(site)?;
+        let dtype = site.input(0)?.dtype;
         let (terms, step) = Term::aligned(site, inputs, headroom(dtype))?;
         Ok(Self { terms, rescale: ends.rescale(step / f64::from(ends.output.scale)) })
     }
@@ -247,7 +248,8 @@ fn squared_difference(site: &Site) -> Result<Kernel> {
     }
     let ends = Ends::of(site)?;
     let (terms, step) = Term::aligned(site, 2, square_headroom(site.input(0)?.dtype))?;
-    let (first, second) = (terms[0], terms[1]);
+    let first = terms[0];
+    let second = terms[1];
     let rescale = ends.rescale(step * step / f64::from(ends.output.scale));
     code_pairs(
         site,
@@ -261,7 +263,8 @@ fn squared_difference(site: &Site) -> Result<Kernel> {
 
 /// The scale of a product of two inputs over that of the output, in the runtime's precision.
 pub(super) fn product_ratio(site: &Site) -> Result<f64> {
-    let (Ends { input, output, .. }, other) = (Ends::of(site)?, site.input_affine(1)?);
+    let Ends { input, output, .. } = Ends::of(site)?;
+    let other = site.input_affine(1)?;
     Ok(match site.rounding {
         Rounding::Reference => f64::from(input.scale * other.scale / output.scale),
         Rounding::Micro => {
@@ -281,7 +284,8 @@ fn multiply(site: &Site) -> Result<Kernel> {
     if !is_quantized(site) {
         return unquantized(site, |a, b| a * b, |a, b| Some(a.wrapping_mul(b)));
     }
-    let (first, second) = (site.input_affine(0)?.zero_point, site.input_affine(1)?.zero_point);
+    let first = site.input_affine(0)?.zero_point;
+    let second = site.input_affine(1)?.zero_point;
     let rescale = activated(site)?.rescale(product_ratio(site)?);
     code_pairs(
         site,
@@ -294,7 +298,8 @@ fn divide(site: &Site) -> Result<Kernel> {
     if !is_quantized(site) {
         return unquantized(site, |a, b| a / b, i64::checked_div);
     }
-    let (Ends { input, output, codes }, divisor) = (activated(site)?, site.input_affine(1)?);
+    let Ends { input, output, codes } = activated(site)?;
+    let divisor = site.input_affine(1)?;
     let ratio = Multiplier::new((input.scale / (divisor.scale * output.scale)).into());
     code_pairs(site, move |a, b| {
         let steps = quotient(a - input.zero_point, b.wrapping_sub(divisor.zero_point), ratio);
@@ -307,7 +312,8 @@ fn quotient(a: i32, b: i32, ratio: Multiplier) -> i32 {
     if b == 0 {
         return a.signum() * i32::MAX;
     }
-    let (a, b) = (a * b.signum(), b.unsigned_abs());
+    let a = a * b.signum();
+    let b = b.unsigned_abs();
     let spare_bits = (a ^ (a >> 31)).leading_zeros() - 1;
     let unscaled = doubling_high_mul(a << spare_bits, reciprocal(b.into()));
     let shift = (b.ilog2() + spare_bits) as i32 - ratio.exponent;

@@ -32,10 +32,12 @@ fn padded(shape: &[usize], values: impl Iterator<Item = f32>, pool: &mut Pool) -
 fn non_max_suppression(site: &Site) -> Result<Kernel> {
     let is_soft = site.node.code == Op::NON_MAX_SUPPRESSION_V5;
     kernel(move |inputs, pool| {
-        let (boxes, scores) = (inputs.get(0)?, inputs.get(1)?);
+        let boxes = inputs.get(0)?;
+        let scores = inputs.get(1)?;
         ensure!(boxes.shape() == [scores.len(), 4], "{boxes:?} are not the boxes of {scores:?}");
         let most = length(scalar(inputs.get(2)?)?)?;
-        let (most_overlap, least_score) = (real(inputs.get(3)?)?, real(inputs.get(4)?)?);
+        let most_overlap = real(inputs.get(3)?)?;
+        let least_score = real(inputs.get(4)?)?;
         let sigma = if is_soft { real(inputs.get(5)?)? } else { 0.0 };
         let rate = if sigma > 0.0 { -0.5 / sigma } else { 0.0 };
         let upright = |&[a, b, c, d]: &Corners| [a.min(c), b.min(d), a.max(c), b.max(d)];
@@ -119,7 +121,9 @@ impl Detector {
             let codes = inputs.get(position)?.to_f32()?;
             Ok(codes.iter().map(|code| scale * (code - zero_point as f32)).collect())
         };
-        let (codes, scores, anchors) = (reals(0)?, reals(1)?, reals(2)?);
+        let codes = reals(0)?;
+        let scores = reals(1)?;
+        let anchors = reals(2)?;
         let boxes = codes.chunks(code_len).zip(anchors.chunks(4));
         let boxes: Vec<_> = boxes.map(|(code, anchor)| self.decode(code, anchor)).collect();
         // A label before the classes is the background.

@@ -145,7 +145,8 @@ pub fn tabulated(site: &Site, f: &dyn Fn(i32) -> i32) -> Result<Kernel> {
             Ok(output)
         })
     }
-    let (Ends { input, codes, .. }, output) = (Ends::of(site)?, site.output(0)?.dtype);
+    let Ends { input, codes, .. } = Ends::of(site)?;
+    let output = site.output(0)?.dtype;
     with_code_type!(site.input(0)?.dtype, In => with_code_type!(
         output, Out => table::<In, Out>(|code| codes.clamp(f(code - input.zero_point)) as _);
         INT8 i8, UINT8 u8, INT16 i16, INT32 i32
@@ -159,7 +160,8 @@ pub fn combine<T: Pod>(
     pool: &mut Pool,
     update: &mut dyn FnMut(&mut [T], &[T]),
 ) -> Result<Tensor> {
-    let (first, second) = (inputs.get(0)?, inputs.get(1)?);
+    let first = inputs.get(0)?;
+    let second = inputs.get(1)?;
     let dtype = first.dtype();
     ensure!(
         dtype == second.dtype() && dtype.bits() == Some(8 * size_of::<T>()),
@@ -236,14 +238,15 @@ fn code_blocks(site: &Site, update: Update<i32>) -> Result<Kernel> {
     let dtype = site.input(0)?.dtype;
     ensure!(site.output(0)?.dtype == dtype, "the output must be {dtype}, like the input");
     let inner = with_code_type!(dtype, Code => single(move |inputs, pool| {
-        let (mut firsts, mut seconds) = ([0; BLOCK], [0; BLOCK]);
-        combine::<Code>(inputs, pool, &mut |a, b| {
-            lanes::map(a, &mut firsts, i32::from);
-            lanes::map(b, &mut seconds, i32::from);
-            update(&mut firsts[..a.len()], &seconds);
-            lanes::map(&firsts, a, |code| code as Code);
-        })
-    }));
+    let mut firsts = [0; BLOCK];
+    let mut seconds = [0; BLOCK];
+            combine::<Code>(inputs, pool, &mut |a, b| {
+                lanes::map(a, &mut firsts, i32::from);
+                lanes::map(b, &mut seconds, i32::from);
+                update(&mut firsts[..a.len()], &seconds);
+                lanes::map(&firsts, a, |code| code as Code);
+            })
+        }));
     computed_in(dtype, site, BOTH, inner?)
 }
 

@@ -187,7 +187,8 @@ impl<const N: usize> Stepping<N> {
     pub fn slides(&self, image: [usize; N], taps: [usize; N]) -> Result<[Slide; N]> {
         let mut slides = image.map(Slide::pointwise);
         for (axis, slide) in slides.iter_mut().enumerate() {
-            let (stride, dilation) = (self.strides[axis], self.dilations[axis]);
+            let stride = self.strides[axis];
+            let dilation = self.dilations[axis];
             *slide = Slide::new(
                 image[axis],
                 taps[axis],

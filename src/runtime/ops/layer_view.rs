@@ -33,7 +33,8 @@ impl LayerView {
     /// None unless the node is a well-formed layer whose weights and output are float32.
     pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
         let layer = descriptor(node)?.layer?;
-        let (input, weights) = (node.input(layer.input)?, node.input(layer.weights)?);
+        let input = node.input(layer.input)?;
+        let weights = node.input(layer.weights)?;
         let (&[output], stored) = (&node.outputs[..], &graph[weights]) else { return None };
         let takes_floats = graph[input].is_float() || layer.kind == LayerKind::Table;
         let has_weights = stored.is_float() && stored.is_constant() && stored.len() > 0;

@@ -77,7 +77,8 @@ fn compare(site: &Site) -> Result<Kernel> {
         Domain::Float => comparing(answers, |a: f32, b: f32| (a, b)),
         Domain::Integer => comparing(answers, |a: i64, b: i64| (a, b)),
         Domain::Quantized => {
-            let (first, second) = (site.input_affine(0)?, site.input_affine(1)?);
+            let first = site.input_affine(0)?;
+            let second = site.input_affine(1)?;
             if site.input(0)?.dtype == TensorType::INT16 {
                 comparing(answers, move |a, b| (first.dequantize(a), second.dequantize(b)))
             } else {
@@ -99,7 +100,8 @@ fn comparing<T: Pod, Key: PartialOrd>(
     keys: impl Fn(T, T) -> (Key, Key) + Send + Sync + 'static,
 ) -> Result<Kernel> {
     single(move |inputs, pool| {
-        let (first, second) = (inputs.get(0)?, inputs.get(1)?);
+        let first = inputs.get(0)?;
+        let second = inputs.get(1)?;
         let broadcast = Broadcast::new(&[first.shape(), second.shape()])?;
         let mut output = pool.tensor(TensorType::BOOL, broadcast.shape())?;
         let mut first = broadcast.reader(0, first.cast());
@@ -108,7 +110,9 @@ fn comparing<T: Pod, Key: PartialOrd>(
             let pairs = first.read(&block).iter().zip(second.read(&block));
             for (result, (&a, &b)) in output.bytes_mut()[block.range].iter_mut().zip(pairs) {
                 let (a, b) = keys(a, b);
-                let (below, same, above) = (a < b, a == b, a > b);
+                let below = a < b;
+                let same = a == b;
+                let above = a > b;
                 let ordered = (below & less) | (same & equal) | (above & greater);
                 *result = u8::from(ordered | (!(below | same | above) & unordered));
             }

@@ -57,7 +57,8 @@ fn row_length(site: &Site) -> usize {
 }
 
 fn softmax_refusals(site: &Site, compute: Compute) -> Vec<Violation> {
-    let (classes, len) = (row_length(site), site.input(0).map_or(0, |input| input.len()));
+    let classes = row_length(site);
+    let len = site.input(0).map_or(0, |input| input.len());
     let aborts = compute == Compute::Int8 && classes >= 512;
     [
         breach_if(aborts, FIXED_POINT, "the int8 kernel can abort on 512 or more classes"),
@@ -81,7 +82,8 @@ fn by_rows<T: Element>(
 
 /// The parameters of a node that has only an 8-bit quantized form.
 fn narrow_ends(site: &Site) -> Result<Ends> {
-    let (input, output) = (site.input(0)?.dtype, site.output(0)?.dtype);
+    let input = site.input(0)?.dtype;
+    let output = site.output(0)?.dtype;
     ensure!(input.bits() == Some(8) && input == output, "it has no form from {input} to {output}");
     Ends::of(site)
 }

@@ -35,8 +35,10 @@ fn npu_limits(site: &Site) -> Vec<Violation> {
 }
 
 fn prepare(site: &Site) -> Result<Kernel> {
-    let (options, bounds) = (site.options(), clamp_of(site));
-    let (code, dtype) = (site.node.code, site.input(0)?.dtype);
+    let options = site.options();
+    let bounds = clamp_of(site);
+    let code = site.node.code;
+    let dtype = site.input(0)?.dtype;
     if dtype == TensorType::FLOAT32 {
         return match code {
             Op::MAX_POOL_2D => pooling::<f32, _>(options, Maximum(bounds)),
@@ -45,7 +47,8 @@ fn prepare(site: &Site) -> Result<Kernel> {
         };
     }
     let refusal = || unsupported!("there is no kernel for {dtype} values");
-    let (all, output) = (dtype.codes().ok_or_else(refusal)?, site.output_affine(0)?);
+    let all = dtype.codes().ok_or_else(refusal)?;
+    let output = site.output_affine(0)?;
     let codes =
         Codes { min: output.quantize(bounds.min, all), max: output.quantize(bounds.max, all) };
     match (code, dtype) {

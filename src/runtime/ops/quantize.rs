@@ -82,7 +82,8 @@ fn quantize(site: &Site) -> Result<Kernel> {
         return requantize(site);
     }
     let output = site.output(0)?;
-    let (dtype, quantization) = (output.dtype, output.quantization.clone().unwrap_or_default());
+    let dtype = output.dtype;
+    let quantization = output.quantization.clone().unwrap_or_default();
     let codes = dtype.codes().filter(|codes| codes.max <= Codes::INT16.max);
     let codes = codes.ok_or_else(|| unsupported!("the output cannot be {dtype}"))?;
     let parameters = quantization.scales.iter().zip(&quantization.zero_points);
@@ -94,7 +95,8 @@ fn quantize(site: &Site) -> Result<Kernel> {
     };
     let packed_bits = dtype.bits().filter(|&bits| bits < 8);
     single(move |inputs, pool| {
-        let (input, axis) = (inputs.get(0)?, quantization.axis);
+        let input = inputs.get(0)?;
+        let axis = quantization.axis;
         let run = match channels.len() {
             1 => input.len(),
             count if input.shape().get(axis) == Some(&count) => {
@@ -158,7 +160,8 @@ fn fake_quantize(site: &Site) -> Result<Kernel> {
         "it cannot spread {num_bits} bits from {min} to {max}"
     );
     // The range moves so that zero is one of the steps.
-    let (lowest, highest) = (f32::from(narrow_range), ((1 << num_bits) - 1) as f32);
+    let lowest = f32::from(narrow_range);
+    let highest = ((1 << num_bits) - 1) as f32;
     let scale = (max - min) / (highest - lowest);
     let zero_point = (lowest - min / scale).round().clamp(lowest, highest);
     let range = Range { min: (lowest - zero_point) * scale, max: (highest - zero_point) * scale };

@@ -41,7 +41,8 @@ fn philox(key: u64, counter: u128) -> [u32; 4] {
 /// Threefry-2x32-20, from the same paper.
 fn threefry(key: u64, counter: u64) -> [u32; 2] {
     const ROTATIONS: [[u32; 4]; 2] = [[13, 15, 26, 6], [17, 29, 16, 24]];
-    let (low, high) = (key as u32, (key >> 32) as u32);
+    let low = key as u32;
+    let high = (key >> 32) as u32;
     let keys = [low, high, low ^ high ^ 0x1BD1_1BDA];
     let mut a = low.wrapping_add(counter as u32);
     let mut b = high.wrapping_add((counter >> 32) as u32);
@@ -88,9 +89,11 @@ fn floats(site: &Site, draw: fn([u32; 2]) -> [f32; 2]) -> Result<Kernel> {
 }
 
 fn multinomial(site: &Site) -> Result<Kernel> {
-    let (seeds, dtype) = (site.options::<RandomOptions>(), site.output(0)?.dtype);
+    let seeds = site.options::<RandomOptions>();
+    let dtype = site.output(0)?.dtype;
     single(move |inputs, pool| {
-        let (logits, count) = (inputs.get(0)?, length(scalar(inputs.get(1)?)?)?);
+        let logits = inputs.get(0)?;
+        let count = length(scalar(inputs.get(1)?)?)?;
         let &[rows, classes @ (1..)] = logits.shape() else {
             return Err(invalid!("its logits are {logits:?}, not rows of classes"));
         };
@@ -125,8 +128,8 @@ fn bits(site: &Site) -> Result<Kernel> {
     let result = site.output(1)?.clone();
     ensure!(matches!(result.dtype.bits(), Some(32 | 64)), "it cannot draw {}", result.dtype);
     kernel(move |inputs, pool| {
-        let (mut state, mut output) =
-            (inputs.take(0, pool)?, pool.tensor(result.dtype, &result.shape)?);
+        let mut state = inputs.take(0, pool)?;
+        let mut output = pool.tensor(result.dtype, &result.shape)?;
         let &[key, mut counter, ref rest @ ..] = state.values::<u64>()? else {
             return Err(invalid!("its state is {state:?}, not a key and a counter"));
         };

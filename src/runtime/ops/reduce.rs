@@ -107,7 +107,8 @@ fn reducing(
         let marked = marked(input.shape(), inputs.get(1)?)?;
         let axes = || input.shape().iter().zip(&marked);
         let kept: Shape = axes().map(|(&len, &reduced)| if reduced { 1 } else { len }).collect();
-        let (reduction, count) = (Reduction::new(input.shape(), &kept), element_count(&kept));
+        let reduction = Reduction::new(input.shape(), &kept);
+        let count = element_count(&kept);
         let remaining = axes().filter(|axis| !axis.1).map(|axis| *axis.0).collect();
         let output_shape = if keep_dims { kept } else { remaining };
         Ok(Job { input, reduction, output_shape, count: input.len() / count.max(1) })
@@ -151,10 +152,12 @@ fn minimum(site: &Site) -> Result<Kernel> {
 
 /// SUM and MEAN.
 fn sum(site: &Site) -> Result<Kernel> {
-    let (domain, is_mean) = (Domain::of(site)?, site.node.code == Op::MEAN);
+    let domain = Domain::of(site)?;
+    let is_mean = site.node.code == Op::MEAN;
     let divisor = move |job: &Job| if is_mean { job.count.max(1) } else { 1 };
     if domain == Domain::Quantized {
-        let (ends, dtype) = (Ends::of(site)?, site.output(0)?.dtype);
+        let ends = Ends::of(site)?;
+        let dtype = site.output(0)?.dtype;
         return reducing(site, move |job, pool| {
             quantized_sum(job, divisor(job), ends, dtype, pool)
         });

@@ -68,7 +68,8 @@ fn resizing(
 ) -> Result<Kernel> {
     let (align_corners, half_pixel_centers) = alignment(site);
     single(move |inputs, pool| {
-        let (input, size) = (inputs.get(0)?, inputs.get(1)?.to_i64()?);
+        let input = inputs.get(0)?;
+        let size = inputs.get(1)?.to_i64()?;
         let (
             &[batch, height @ (1..), width @ (1..), channels],
             &[new_height @ (1..), new_width @ (1..)],
@@ -137,7 +138,8 @@ fn bilinear(site: &Site) -> Result<Kernel> {
 
 #[inline(always)]
 fn float_blend([a, b, c, d]: [f32; 4], down: f32, right: f32) -> f32 {
-    let (up, left) = (1.0 - down, 1.0 - right);
+    let up = 1.0 - down;
+    let left = 1.0 - right;
     a * up * left + b * down * left + c * up * right + d * down * right
 }
 

@@ -48,7 +48,8 @@ fn cumulative_sum_refusals(site: &Site, _: Compute) -> Vec<Violation> {
 
 /// The one axis that input 1 names, and the distance between neighbours along it.
 fn single_axis(inputs: &Inputs) -> Result<(usize, usize)> {
-    let (shape, axes) = (inputs.get(0)?.shape(), inputs.get(1)?.to_i64()?);
+    let shape = inputs.get(0)?.shape();
+    let axes = inputs.get(1)?.to_i64()?;
     ensure!(axes.len() == 1, "it takes one axis, not {}", axes.len());
     let axis = resolve(axes[0], shape.len())?;
     Ok((axis, element_count(&shape[axis + 1..])))
@@ -58,7 +59,8 @@ fn single_axis(inputs: &Inputs) -> Result<(usize, usize)> {
 fn arg_extremum(site: &Site) -> Result<Kernel> {
     fn find<T: Element + PartialOrd>(largest: bool) -> Result<Kernel> {
         single(move |inputs, pool| {
-            let (input, (axis, stride)) = (inputs.get(0)?, single_axis(inputs)?);
+            let input = inputs.get(0)?;
+            let (axis, stride) = single_axis(inputs)?;
             let mut shape = Shape::from(input.shape());
             let len = shape.remove(axis);
             let mut output = pool.zeros(TensorType::INT32, &shape)?;
@@ -77,7 +79,8 @@ fn arg_extremum(site: &Site) -> Result<Kernel> {
             Ok(output)
         })
     }
-    let (domain, largest) = (Domain::of(site)?, site.node.code == Op::ARG_MAX);
+    let domain = Domain::of(site)?;
+    let largest = site.node.code == Op::ARG_MAX;
     let inner = match domain {
         Domain::Float => find::<f32>(largest),
         Domain::Quantized => find::<i32>(largest),
@@ -87,13 +90,15 @@ fn arg_extremum(site: &Site) -> Result<Kernel> {
 }
 
 fn cumulative_sum(site: &Site) -> Result<Kernel> {
-    let (domain, options) = (Domain::of(site)?, site.options());
+    let domain = Domain::of(site)?;
+    let options = site.options();
     let inner = match domain {
         Domain::Float => running(options, f32::add, identity),
         Domain::Integer => running(options, i64::wrapping_add, identity),
         Domain::Quantized => {
             let accumulator = Accumulator::new(site, 1)?;
-            let (term, rescale) = (accumulator.terms[0], accumulator.rescale);
+            let term = accumulator.terms[0];
+            let rescale = accumulator.rescale;
             running(options, move |sum, code| term.add_to(sum, code), move |sum| rescale.apply(sum))
         }
     };
@@ -106,12 +111,15 @@ fn running<T: Element>(
     finish: impl Fn(T) -> T + Send + Sync + 'static,
 ) -> Result<Kernel> {
     single(move |inputs, pool| {
-        let (input, (axis, stride)) = (inputs.get(0)?, single_axis(inputs)?);
-        let (values, len) = (input.values::<T>()?, input.shape()[axis]);
+        let input = inputs.get(0)?;
+        let (axis, stride) = single_axis(inputs)?;
+        let values = input.values::<T>()?;
+        let len = input.shape()[axis];
         let mut output = pool.tensor(T::TYPE, input.shape())?;
         let results = output.cast_mut::<T>();
         for line in 0..values.len() / len.max(1) {
-            let (start, mut sum) = (line / stride * stride * len + line % stride, T::zeroed());
+            let start = line / stride * stride * len + line % stride;
+            let mut sum = T::zeroed();
             for step in 0..len {
                 let at = start + stride * if reverse { len - 1 - step } else { step };
                 let next = add(sum, values[at]);

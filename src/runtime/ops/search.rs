@@ -54,12 +54,14 @@ fn picked(
 fn top_k(site: &Site) -> Result<Kernel> {
     let index_type = site.output(1)?.dtype;
     kernel(move |inputs, pool| {
-        let (input, count) = (inputs.get(0)?, length(scalar(inputs.get(1)?)?)?);
+        let input = inputs.get(0)?;
+        let count = length(scalar(inputs.get(1)?)?)?;
         let mut shape = Shape::from(input.shape());
         let row = shape.pop().unwrap_or(0);
         ensure!(!input.shape().is_empty() && count <= row, "{input:?} has no top {count}");
         shape.push(count);
-        let (mut best, mut ranked) = (Vec::new(), Vec::new());
+        let mut best = Vec::new();
+        let mut ranked = Vec::new();
         for (index, keys) in keys(input)?.chunks(row.max(1)).enumerate() {
             ranked.clear();
             ranked.extend(keys.iter().copied().map(Reverse).zip(index * row..));
@@ -78,7 +80,9 @@ fn top_k(site: &Site) -> Result<Kernel> {
 fn unique(site: &Site) -> Result<Kernel> {
     let index_type = site.output(1)?.dtype;
     kernel(move |inputs, pool| {
-        let (input, mut numbers, mut firsts) = (inputs.get(0)?, HashMap::new(), Vec::new());
+        let input = inputs.get(0)?;
+        let mut numbers = HashMap::new();
+        let mut firsts = Vec::new();
         let number = |(position, key)| {
             *numbers.entry(key).or_insert_with(|| {
                 firsts.push(position);
@@ -94,7 +98,8 @@ fn unique(site: &Site) -> Result<Kernel> {
 /// The coordinates of each element that is not zero.
 fn nonzero(_: &Site) -> Result<Kernel> {
     single(|inputs, pool| {
-        let (shape, keys) = (inputs.get(0)?.shape(), keys(inputs.get(0)?)?);
+        let shape = inputs.get(0)?.shape();
+        let keys = keys(inputs.get(0)?)?;
         let found = (0..keys.len()).filter(|&position| keys[position] != 0);
         let coordinates = found.clone().flat_map(|position| {
             let along =
@@ -109,7 +114,8 @@ fn bucketize(site: &Site) -> Result<Kernel> {
     let BucketizeOptions { boundaries } = site.options();
     ensure!(boundaries.is_sorted(), "its boundaries are not in order");
     single(move |inputs, pool| {
-        let (shape, values) = (inputs.get(0)?.shape(), inputs.get(0)?.to_f32()?);
+        let shape = inputs.get(0)?.shape();
+        let values = inputs.get(0)?.to_f32()?;
         let bucket = |x: &f32| boundaries.partition_point(|boundary| boundary <= x) as i64;
         integer_tensor(TensorType::INT32, shape, values.iter().map(bucket), pool)
     })

@@ -28,7 +28,8 @@ fn part(of: impl Fn(Complex32) -> f32 + Send + Sync + 'static) -> Result<Kernel>
 /// Transforms the last two axes, and keeps the half of the last that the rest mirrors.
 fn real_fourier(_: &Site) -> Result<Kernel> {
     single(|inputs, pool| {
-        let (input, lens) = (inputs.get(0)?, lengths(inputs.get(1)?)?);
+        let input = inputs.get(0)?;
+        let lens = lengths(inputs.get(1)?)?;
         let (&[ref batch @ .., rows, columns], &[height, width]) = (input.shape(), &lens[..])
         else {
             return Err(invalid!("it cannot transform {input:?} with the lengths {lens:?}"));
@@ -40,7 +41,9 @@ fn real_fourier(_: &Site) -> Result<Kernel> {
         );
         let kept = width / 2 + 1;
         let mut output = pool.zeros(TensorType::COMPLEX64, &[batch, &[height, kept]].concat())?;
-        let (across, down, mut line) = (Fourier::new(width), Fourier::new(height), Vec::new());
+        let across = Fourier::new(width);
+        let down = Fourier::new(height);
+        let mut line = Vec::new();
         let narrow = |z: &Complex64| Complex32::new(z.re as f32, z.im as f32);
         let images = input.values::<f32>()?.chunks((rows * columns).max(1));
         for (image, spectrum) in images.zip(output.cast_mut().chunks_mut(height * kept)) {

@@ -63,7 +63,8 @@ pub(super) fn function_table(site: &Site, f: &dyn Fn(f32) -> f32) -> Result<Kern
     let Ends { input, output, .. } = Ends::of(site)?;
     let code = |steps: i32| steps.saturating_add(output.zero_point);
     if site.input(0)?.dtype == TensorType::INT16 {
-        let (from, to) = ((input.scale.into(), input.zero_point), output.scale.into());
+        let from = (input.scale.into(), input.zero_point);
+        let to = output.scale.into();
         let table = Interpolated::new(Precision::Single, from, to, &|x| f(x as f32).into());
         return tabulated(site, &|x| code(table.at(x + input.zero_point)));
     }

@@ -39,13 +39,16 @@ fn mutants_are_run_or_refused() {
         let one_thread = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
         return one_thread.install(|| try_each(&originals, mutants));
     }
-    let (mut rest, mut ran, mut findings) = (mutants.clone(), 0, 0);
+    let mut rest = mutants.clone();
+    let mut ran = 0;
+    let mut findings = 0;
     while let Some((index, symptom)) = supervise(rest.clone(), &mut ran) {
         let (name, bytes) = mutant(&originals, index);
         let path = env::temp_dir().join(format!("mutant-{index}.tflite"));
         std::fs::write(&path, bytes).unwrap();
         println!("mutant {index} of {name}, saved as {}: {symptom}", path.display());
-        (rest.start, findings) = (index + 1, findings + 1);
+        rest.start = index + 1;
+        findings = findings + 1;
     }
     println!("of the mutants {mutants:?}, {ran} ran and {findings} were neither run nor refused");
     assert_eq!(findings, 0);
@@ -86,9 +89,11 @@ fn supervise(mutants: Range<u64>, ran: &mut usize) -> Option<(u64, String)> {
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    let (log, (sender, lines)) = (BufReader::new(child.stderr.take().unwrap()), mpsc::channel());
+    let log = BufReader::new(child.stderr.take().unwrap());
+    let (sender, lines) = mpsc::channel();
     std::thread::spawn(move || log.lines().map_while(Result::ok).try_for_each(|l| sender.send(l)));
-    let (mut current, mut symptom) = (None, String::new());
+    let mut current = None;
+    let mut symptom = String::new();
     loop {
         match lines.recv_timeout(PATIENCE) {
             Ok(line) if line == RAN => *ran += 1,

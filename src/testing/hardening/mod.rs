@@ -41,7 +41,8 @@ pub fn model(bytes: &[u8]) -> Result<()> {
         ensure!(entry.inputs.iter().all(is_small), "an input is too large to fill with noise");
     }
     // The bytes choose the options, so that a finding can be repeated from its file alone.
-    let (data, mut random) = (Data::random(1, 0), Rng::with_seed(xxh3_64(bytes)));
+    let data = Data::random(1, 0);
+    let mut random = Rng::with_seed(xxh3_64(bytes));
     if random.u8(..3) == 0 {
         // The target may refuse a model that runs.
         drop(quantize_somehow(&file, &mut random));
@@ -96,7 +97,8 @@ fn quantize(file: &ModelFile, data: &Data, options: &Options) -> Result<()> {
 
 /// Quantizes in one of the ways that take different paths through the library.
 fn quantize_somehow(file: &ModelFile, random: &mut Rng) -> Result<()> {
-    let (mut data, mut options) = (Data::random(4, 0), Options::default());
+    let mut data = Data::random(4, 0);
+    let mut options = Options::default();
     match random.u8(..8) {
         0 => {}
         1 => data = Data::new(),

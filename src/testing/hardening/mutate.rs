@@ -106,7 +106,8 @@ fn damage_graph(graph: &mut Graph, random: &mut Rng) {
     if random.usize(..3) > 0 {
         return damage_value(&mut graph[value], random);
     }
-    let (node, donor) = (pick(&graph.order, random), graph[pick(&graph.order, random)].clone());
+    let node = pick(&graph.order, random);
+    let donor = graph[pick(&graph.order, random)].clone();
     damage_node(&mut graph[node], donor, value, random);
 }
 

@@ -9,7 +9,8 @@ use crate::tflite;
 fn graph(node: Node, operands: impl IntoIterator<Item = Value>, result: Value) -> Graph {
     let mut graph = Graph::default();
     let operands: Vec<_> = operands.into_iter().map(|value| graph.add_value(value)).collect();
-    (graph.inputs, graph.outputs) = (vec![operands[0]], vec![graph.add_value(result)]);
+    graph.outputs = vec![graph.add_value(result)];
+    graph.inputs = vec![operands[0]];
     let inputs = operands.into_iter().map(Some).collect();
     graph.push(Node { inputs, outputs: graph.outputs.clone(), ..node });
     graph
@@ -59,7 +60,8 @@ fn only_open_shapes_may_outgrow_what_the_file_declares() {
 fn an_empty_tensor_cannot_feed_itself() {
     let empty = Value::new("y", TensorType::FLOAT32, &[0]);
     let mut cyclic = graph(Node::new(Op::NEG, &[], &[]), [real()], empty);
-    let (node, output) = (cyclic.order[0], cyclic.outputs[0]);
+    let node = cyclic.order[0];
+    let output = cyclic.outputs[0];
     cyclic[node].inputs = vec![Some(output)];
     assert!(outcome(vec![cyclic]).unwrap_err().contains("already has a value"));
 }

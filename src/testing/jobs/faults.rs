@@ -8,7 +8,8 @@ use crate::model::schema::{BatchMatMulOptions, TensorType as T};
 fn scores_survive_beside_boxes_in_pixels() {
     let (mut net, x) = Net::with_input(&[1, 12, 16]);
     let hidden = net.dense_relu(x, 32);
-    let (offsets, logits) = (net.dense(hidden, 4), net.dense(hidden, 3));
+    let offsets = net.dense(hidden, 4);
+    let logits = net.dense(hidden, 3);
     let boxes = net.op_scalar(Op::MUL, offsets, 500.0);
     let scores = net.op(Op::LOGISTIC, &[logits]);
     let y = net.concat(&[boxes, scores]);
@@ -49,7 +50,8 @@ fn a_mask_does_not_take_up_the_range_of_the_scores() {
     let by_choice = |net: &mut Net, keep| {
         let zero = net.ints(&[0]);
         let kept = net.typed(Op::GREATER, &[keep, zero], T::BOOL, &[1, 1, 8]);
-        let (open, shut) = (net.scalar(0.0), net.scalar(f32::MIN));
+        let open = net.scalar(0.0);
+        let shut = net.scalar(f32::MIN);
         net.op(Op::SELECT_V2, &[kept, open, shut])
     };
     for case in [

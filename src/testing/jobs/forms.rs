@@ -108,7 +108,8 @@ fn an_average_over_counted_items_needs_no_float() {
     let (mut net, x) = Net::with_input(&[1, 16]);
     let counts = net.input("counts", T::INT32, &[1, 4]);
     let counts = net.op(Op::CAST, &[counts]);
-    let (total, hidden) = (net.reduce(Op::SUM, counts), net.dense(x, 16));
+    let total = net.reduce(Op::SUM, counts);
+    let hidden = net.dense(x, 16);
     let y = net.op(Op::DIV, &[hidden, total]);
     let case = Case::new(net.model(&[y])).drawing("counts", |rng, _| rng.u8(10..30).into());
     case.quantize(&integer_only()).all_integer().reaches(25.0);

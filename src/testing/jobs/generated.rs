@@ -13,7 +13,9 @@ fn grow(net: &mut Net, earlier: &[ValueId]) -> ValueId {
     let x = earlier[earlier.len() - 1 - net.rng.usize(..earlier.len().min(2))];
     let alike = Vec::from_iter(earlier.iter().filter(|&&id| net.shape(id) == net.shape(x)));
     let other = *net.rng.choice(alike).unwrap();
-    let (side, width, rows) = (net.shape(x)[1], net.width(x), 8 << net.rng.usize(..3));
+    let side = net.shape(x)[1];
+    let width = net.width(x);
+    let rows = 8 << net.rng.usize(..3);
     let any = |net: &mut Net, codes: &[Op]| *net.rng.choice(codes).unwrap();
     match net.rng.usize(..24) {
         0 => net.conv(x, rows, 3, 1),
@@ -30,8 +32,8 @@ fn grow(net: &mut Net, earlier: &[ValueId]) -> ValueId {
             net.op(code, &[x, other])
         }
         7 => {
-            let (code, constant) =
-                (any(net, &[Op::ADD, Op::SUB, Op::MUL]), net.noise(&[width], 1.0));
+            let code = any(net, &[Op::ADD, Op::SUB, Op::MUL]);
+            let constant = net.noise(&[width], 1.0);
             net.op(code, &[x, constant])
         }
         8 if width <= 32 => net.concat(&[x, other]),
@@ -54,7 +56,8 @@ fn grow(net: &mut Net, earlier: &[ValueId]) -> ValueId {
             net.op(Op::TRANSPOSE, &[x, order])
         }
         15 if width >= 16 => {
-            let (start, size) = (net.ints(&[0, 0, 0, 4]), net.ints(&[-1, -1, -1, 8]));
+            let start = net.ints(&[0, 0, 0, 4]);
+            let size = net.ints(&[-1, -1, -1, 8]);
             net.shaped(Op::SLICE, &[x, start, size], &net.widened(x, 8))
         }
         16 => {
@@ -122,7 +125,8 @@ fn options(rng: &mut Rng) -> Options {
 
 fn judge(case: &Case, options: &Options) -> Result<(), String> {
     let written = case.attempt(&case.data(1, 24), options).map_err(|error| error.to_string())?;
-    let (breaches, sqnr_db) = (written.breaches(options), written.check().sqnr_db);
+    let breaches = written.breaches(options);
+    let sqnr_db = written.check().sqnr_db;
     let floor = if options.weights == Some(WeightType::Int4) { 8.0 } else { 15.0 };
     // Forcing one integer type on a norm can ruin it, which the user must then be told.
     let is_warned = options.activations != Activations::Auto
@@ -140,7 +144,8 @@ fn judge(case: &Case, options: &Options) -> Result<(), String> {
 #[test]
 fn generated_models_stay_near_their_originals() {
     let fault = |seed| {
-        let (case, options) = (Case::new(model(seed)), options(&mut Rng::with_seed(!seed)));
+        let case = Case::new(model(seed));
+        let options = options(&mut Rng::with_seed(!seed));
         let fault = judge(&case, &options).err()?;
         let kinds = Vec::from_iter(case.source.graphs[0].nodes().map(|(_, node)| node.kind()));
         Some(format!("seed {seed}: {fault}\n  {}\n  {options:?}", kinds.join(" ")))

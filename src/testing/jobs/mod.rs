@@ -57,7 +57,9 @@ impl Case {
 
     /// The stacked samples of each input.
     fn arrays(&self, seed: u64, count: usize) -> Vec<(String, Tensor)> {
-        let (mut rng, mut arrays, entries) = (Rng::with_seed(seed), vec![], self.source.entries());
+        let mut rng = Rng::with_seed(seed);
+        let mut arrays = vec![];
+        let entries = self.source.entries();
         for entry in &entries {
             for port in &entry.inputs {
                 let input = &self.source[entry.graph][port.value];

@@ -153,7 +153,8 @@ impl Net {
 
     pub fn depthwise(&mut self, x: ValueId, multiplier: usize, dilation: i32) -> ValueId {
         let rows = self.width(x) * multiplier;
-        let (weights, bias) = (self.weights(&[1, 3, 3, rows], 9), self.noise(&[rows], 0.2));
+        let weights = self.weights(&[1, 3, 3, rows], 9);
+        let bias = self.noise(&[rows], 0.2);
         self.shaped(Op::DEPTHWISE_CONV_2D, &[x, weights, bias], &self.widened(x, rows));
         self.with(DepthwiseConv2DOptions {
             stride_w: 1,
@@ -170,7 +171,8 @@ impl Net {
         let [batch, height, width, depth] = self.shape(x)[..] else { panic!("not an image") };
         let shape = [batch, 2 * height, 2 * width, rows];
         let sizes = self.ints(&shape.map(|len| len as i32));
-        let (weights, bias) = (self.weights(&[rows, 2, 2, depth], depth), self.noise(&[rows], 0.2));
+        let weights = self.weights(&[rows, 2, 2, depth], depth);
+        let bias = self.noise(&[rows], 0.2);
         self.shaped(Op::TRANSPOSE_CONV, &[sizes, weights, x, bias], &shape);
         self.last().version = 3;
         self.with(TransposeConvOptions { stride_w: 2, stride_h: 2, ..Default::default() })
@@ -215,7 +217,8 @@ impl Net {
         let squares = self.op(Op::SQUARED_DIFFERENCE, &[x, mean]);
         let variance = self.reduce(Op::MEAN, squares);
         let shifted = self.op_scalar(Op::ADD, variance, 1e-5);
-        let (factor, centred) = (self.op(Op::RSQRT, &[shifted]), self.op(Op::SUB, &[x, mean]));
+        let factor = self.op(Op::RSQRT, &[shifted]);
+        let centred = self.op(Op::SUB, &[x, mean]);
         self.op(Op::MUL, &[centred, factor])
     }
 

@@ -81,7 +81,8 @@ fn a_loop_is_calibrated_over_all_its_turns() {
     let turns = condition.ints(&[4]);
     let goes_on = condition.typed(Op::LESS, &[turn, turns], T::BOOL, &[1]);
     let (mut body, [turn, state]) = inside(2);
-    let (one, change) = (body.ints(&[1]), body.dense(state, 16));
+    let one = body.ints(&[1]);
+    let change = body.dense(state, 16);
     let next =
         [body.typed(Op::ADD, &[turn, one], T::INT32, &[1]), body.op(Op::ADD, &[state, change])];
     let (mut net, x) = Net::with_input(&[1, 16]);
@@ -108,7 +109,8 @@ fn branching() -> Case {
         net.finish(&[y])
     };
     let (mut net, x) = Net::with_input(&[1, 16]);
-    let (choice, bound) = (net.input("choice", T::INT32, &[1]), net.ints(&[3]));
+    let choice = net.input("choice", T::INT32, &[1]);
+    let bound = net.ints(&[3]);
     let is_first = net.typed(Op::GREATER, &[choice, bound], T::BOOL, &[1]);
     let hidden = net.dense(x, 16);
     net.call(Op::IF, &[is_first, hidden], &[hidden]);
@@ -124,7 +126,8 @@ fn both_branches_become_integers() {
 
 #[test]
 fn a_branch_that_no_sample_takes_stays_float() {
-    let (case, one_sided) = (branching(), branching().drawing("choice", |_, _| 7.0).data(1, 32));
+    let case = branching();
+    let one_sided = branching().drawing("choice", |_, _| 7.0).data(1, 32);
     let written = case.quantize_on(&one_sided, &auto()).reaches(28.0).says("no sample reached");
     assert_eq!(written.types(Op::FULLY_CONNECTED, 0), [T::INT8, T::INT8, T::FLOAT32]);
     case.refuses(&one_sided, &integer_only(), "no sample reached it");
@@ -144,7 +147,8 @@ fn a_variable_has_one_type_at_every_access() {
     net.last().options = CallOnceOptions { init_subgraph_index: 1 }.into();
     let variable = handle(&mut net);
     let old = net.shaped(Op::READ_VARIABLE, &[variable], &[1, 16]);
-    let (faded, fresh) = (net.op_scalar(Op::MUL, old, 0.7), net.dense(x, 16));
+    let faded = net.op_scalar(Op::MUL, old, 0.7);
+    let fresh = net.dense(x, 16);
     let new = net.op(Op::ADD, &[faded, fresh]);
     net.call(Op::ASSIGN_VARIABLE, &[variable, new], &[]);
     let y = net.dense(new, 8);
@@ -264,7 +268,8 @@ fn an_unknown_operator_is_passed_through() {
     let (mut net, x) = Net::with_input(&[1, 64]);
     let before = net.dense(x, 64);
     let mystery = net.op(Op::CUSTOM, &[before]);
-    (net.last().custom_code, net.last().custom_options) = (Some("Mystery".into()), vec![9].into());
+    net.last().custom_code = Some("Mystery".into());
+    net.last().custom_options = vec![9].into();
     let y = net.dense(mystery, 128);
     let case = Case::new(net.model(&[y]));
     let written = case.quantize(&auto()).says("it lies behind Mystery");
@@ -279,8 +284,10 @@ fn an_unknown_operator_is_passed_through() {
 #[test]
 fn outputs_may_be_inputs_constants_or_each_other() {
     let (mut net, x) = Net::with_input(&[1, 16]);
-    let (hidden, fixed) = (net.dense(x, 16), net.noise(&[1, 8], 1.0));
-    let (y, copy) = (net.dense(hidden, 8), net.reshape(hidden, &[16]));
+    let hidden = net.dense(x, 16);
+    let fixed = net.noise(&[1, 8], 1.0);
+    let y = net.dense(hidden, 8);
+    let copy = net.reshape(hidden, &[16]);
     let case = Case::new(net.model(&[y, hidden, copy, x, fixed, y]));
     for io in ["float", "int8", "uint8", "int16"] {
         case.quantize(&Options { io: io.parse().ok(), ..integer_only() }).reaches(30.0);

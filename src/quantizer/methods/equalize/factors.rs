@@ -92,7 +92,8 @@ impl Equalizer<'_> {
     }
 
     fn rounding_error(&self, value: ValueId, factors: &[f32]) -> f32 {
-        let (profile, sensitivity) = (self.profile(value), self.sensitivity.of((self.id, value)));
+        let profile = self.profile(value);
+        let sensitivity = self.sensitivity.of((self.id, value));
         let range = Range::of(
             profile.channels().iter().zip(factors).flat_map(|(c, r)| [c.min / r, c.max / r]),
         );
@@ -109,19 +110,21 @@ impl Equalizer<'_> {
 
     /// None if the factors cannot change the layer's error, as its own scales absorb them.
     fn weights(&self, at: NodeId, group: &Group) -> Result<Option<Weights>> {
-        let (view, node) = (self.layers[&at], &self.graph[at]);
+        let view = self.layers[&at];
+        let node = &self.graph[at];
         let (dtype, granularity) = self.forms[&(self.id, at)]
             .form
             .weights
             .unwrap_or((WeightType::Int8, Granularity::Channel));
-        let (reads, writes) = (group.readers.contains(&at), group.writers.contains(&at));
+        let reads = group.readers.contains(&at);
+        let writes = group.writers.contains(&at);
         let has_one_scale = granularity == Granularity::Tensor;
         let Some(input) = self.statistics.get(&(self.id, view.input)) else { return Ok(None) };
         if !has_one_scale && (!reads || view.depth == 1) {
             return Ok(None);
         }
-        let (tensor, mut peaks) =
-            (self.graph[view.weights].tensor()?, Array2::zeros((view.rows, view.depth)));
+        let tensor = self.graph[view.weights].tensor()?;
+        let mut peaks = Array2::zeros((view.rows, view.depth));
         for (mut peaks, row) in peaks.rows_mut().into_iter().zip(view.matrix(&tensor)?.rows()) {
             row.exact_chunks(view.depth)
                 .into_iter()
@@ -158,10 +161,12 @@ impl Weights {
     }
 
     fn error(&self, factors: &[f32]) -> f32 {
-        let (view, ones) = (&self.view, vec![1.0; self.view.rows.max(self.view.input_channels())]);
+        let view = &self.view;
+        let ones = vec![1.0; self.view.rows.max(self.view.input_channels())];
         let [columns, rows] =
             [self.reads, self.writes].map(|applies| if applies { factors } else { &ones });
-        let (mut scaled, mut steps) = (vec![0.0; view.depth], Vec::with_capacity(view.rows));
+        let mut scaled = vec![0.0; view.depth];
+        let mut steps = Vec::with_capacity(view.rows);
         vectorized(
             #[inline(always)]
             || {

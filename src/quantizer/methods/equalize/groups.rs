@@ -20,7 +20,8 @@ pub struct Group {
 
 impl Equalizer<'_> {
     pub fn groups(&self) -> Vec<Group> {
-        let (graph, links) = (self.graph, self.graph.links());
+        let graph = self.graph;
+        let links = self.graph.links();
         let mut partition = Partition::default();
         let mut fixed: HashSet<ValueId> =
             graph.inputs.iter().chain(&graph.outputs).copied().collect();
@@ -77,7 +78,8 @@ impl Equalizer<'_> {
 fn commuting_inputs(graph: &Graph, node: &Node) -> Vec<ValueId> {
     let inputs = Vec::from_iter(real_inputs(graph, node).into_iter().map(|(_, input)| input));
     let (&[output], Some(&first)) = (&node.outputs[..], inputs.first()) else { return Vec::new() };
-    let (rank, width) = (graph[first].shape.len() as i64, channels(graph, output));
+    let rank = graph[first].shape.len() as i64;
+    let width = channels(graph, output);
     let integers =
         |position| node.input(position).and_then(|input| graph[input].tensor().ok()?.to_i64().ok());
     let is_last = |axis: i64| axis == -1 || axis == rank - 1;

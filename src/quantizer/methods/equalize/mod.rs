@@ -39,7 +39,8 @@ pub fn equalize(
         let graph = &model[id];
         let is_free = |(at, node): (NodeId, &Node)| {
             let view = LayerView::of(graph, node).filter(|view| view.is_affine(graph))?;
-            let (weights, form) = (&graph[view.weights], forms.get(&(id, at))?.form);
+            let weights = &graph[view.weights];
+            let form = forms.get(&(id, at))?.form;
             (form.compute.is_integer()
                 && uses[&weights.buffer_key()] == 1
                 && !is_on_a_grid(weights))
@@ -50,7 +51,8 @@ pub fn equalize(
             Equalizer { id, graph, statistics, sensitivity, forms, policy, through_relu6, layers };
         let groups = equalizer.groups();
         let chosen: Vec<_> = groups.par_iter().map(|group| equalizer.factors(group)).collect();
-        let (layers, mut factors) = (equalizer.layers, HashMap::new());
+        let layers = equalizer.layers;
+        let mut factors = HashMap::new();
         for (group, chosen) in groups.iter().zip(chosen) {
             let Some(chosen) = chosen? else { continue };
             for &value in &group.values {
@@ -84,8 +86,8 @@ fn apply(
     store: &Store,
 ) -> Result<()> {
     let scale = |(&at, view): (&NodeId, &LayerView)| {
-        let (rows, columns) =
-            (factors.get(&view.output).map(|r| reciprocals(r)), factors.get(&view.input));
+        let rows = factors.get(&view.output).map(|r| reciprocals(r));
+        let columns = factors.get(&view.input);
         (rows.is_some() || columns.is_some()).then(|| {
             let weights =
                 scaled_weights(graph, view, rows.as_deref(), columns.map(Vec::as_slice), store);

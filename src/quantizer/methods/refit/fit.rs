@@ -43,8 +43,11 @@ impl Equations {
         layer: &PlannedLayer,
         store: &Store,
     ) -> Result<Option<(Rounded, Vec<f32>)>> {
-        let (view, grid, tensor) = (&layer.view, layer.grid, layer.source().tensor()?);
-        let (mut weights, rows) = (view.matrix(&tensor)?, view.rows / view.groups);
+        let view = &layer.view;
+        let grid = layer.grid;
+        let tensor = layer.source().tensor()?;
+        let mut weights = view.matrix(&tensor)?;
+        let rows = view.rows / view.groups;
         let mut bias = Array1::from(view.bias_values(layer.graph)?);
         for (group, (hessian, moments)) in self.0.iter().enumerate() {
             let own = ndarray::Slice::from(group * rows..(group + 1) * rows);
@@ -72,7 +75,8 @@ impl Equations {
                     round(hessian, weights, scales, grid)
                 })
                 .collect();
-        let (codes, run) = (codes.concat(), grid.run(view.columns()));
+        let codes = codes.concat();
+        let run = grid.run(view.columns());
         let rounded = codes.chunks(view.columns()).zip(scales.chunks(per_row));
         for (row, (codes, scales)) in rounded.enumerate().filter(|_| layer.takes_bias()) {
             let means = self.0[row / rows].1.input_means.as_slice().unwrap_or_default();
@@ -101,8 +105,9 @@ impl Equations {
         means: &Array1<f32>,
     ) -> Result<Vec<f32>> {
         const BAND: usize = 64;
-        let (view, grid, weights) =
-            (&layer.view, layer.grid, weights.as_slice().unwrap_or_default());
+        let view = &layer.view;
+        let grid = layer.grid;
+        let weights = weights.as_slice().unwrap_or_default();
         // The new bias lies near the old one, or near the mean output if the weights are tiny.
         let bias = view.bias_values(layer.graph)?;
         let least = layer.least_scales(&Vec::from_iter(
@@ -134,13 +139,15 @@ fn round(
 ) -> Vec<i8> {
     let (mut codes, mut losses) = hessian.round(weights, scales.view(), grid);
     if grid.dtype < WeightType::Int8 && grid.granularity == Granularity::Channel {
-        let (first, columns) = (scales.to_owned(), weights.ncols());
+        let first = scales.to_owned();
+        let columns = weights.ncols();
         for factor in SCALE_FACTORS {
             let tried: Array2<f32> = &first * factor;
             let (other_codes, other_losses) = hessian.round(weights, tried.view(), grid);
             for (row, loss) in other_losses.into_iter().enumerate() {
                 if loss < losses[row] {
-                    (losses[row], scales[[row, 0]]) = (loss, tried[[row, 0]]);
+                    losses[row] = loss;
+                    scales[[row, 0]] = tried[[row, 0]];
                     codes[row * columns..][..columns]
                         .copy_from_slice(&other_codes[row * columns..][..columns]);
                 }

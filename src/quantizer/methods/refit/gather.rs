@@ -40,7 +40,9 @@ impl<'a> Gathering<'a> {
         inputs: impl Iterator<Item = (usize, &'a Tensor)>,
         affine: Option<Affine>,
     ) -> Result<Sums> {
-        let (layer, view, gains) = (self.layer, &self.layer.view, self.gains());
+        let layer = self.layer;
+        let view = &self.layer.view;
+        let gains = self.gains();
         let site = Site::new(layer.graph, &layer.graph[layer.key.1]);
         let mut samples = Vec::new();
         for (index, input) in inputs {
@@ -55,22 +57,25 @@ impl<'a> Gathering<'a> {
         }
         let width = view.taps * view.input_channels();
         let rows = (BATCH / width).max(if view.groups == 1 { LEAST_BATCH_ROWS } else { 1 });
-        let (mut sums, mut inputs, mut outputs) =
-            (Sums::new(view, self.trace.is_some()), Vec::new(), Vec::new());
+        let mut sums = Sums::new(view, self.trace.is_some());
+        let mut inputs = Vec::new();
+        let mut outputs = Vec::new();
         for batch in samples
             .chunks(rows.div_ceil(samples.iter().map(|sample| sample.count).max().unwrap_or(1)))
         {
             let count: usize = batch.iter().map(|sample| sample.count).sum();
             inputs.resize(count * width, 0.0);
             outputs.resize(count * gains.len(), 0.0);
-            let (mut free_inputs, mut free_outputs) = (&mut inputs[..], &mut outputs[..]);
+            let mut free_inputs = &mut inputs[..];
+            let mut free_outputs = &mut outputs[..];
             let parts = Vec::from_iter(batch.iter().map(|sample| {
                 free_inputs
                     .split_off_mut(..sample.count * width)
                     .zip(free_outputs.split_off_mut(..sample.outputs.len()))
             }));
             batch.par_iter().zip(parts).for_each(|(sample, parts)| {
-                let ((inputs, outputs), patches) = (parts.unwrap_or_default(), &sample.patches);
+                let (inputs, outputs) = parts.unwrap_or_default();
+                let patches = &sample.patches;
                 patches.read(self.spread.positions(sample.index, patches.positions), inputs, width);
                 for (row, traced) in
                     outputs.chunks_mut(view.rows).zip(sample.outputs.chunks(view.rows))

@@ -56,13 +56,15 @@ pub fn refit(
         .iter()
         .filter(is_free)
         .flat_map(|users| users.iter().map(move |user| (user.key, (user, &users[..]))));
-    let (layers, mut done) = (BTreeMap::from_iter(users), HashSet::new());
+    let layers = BTreeMap::from_iter(users);
+    let mut done = HashSet::new();
     progress.begin("Refitting", targets.scopes.iter().map(|scope| scope.layers.len()).sum());
     for scope in &targets.scopes {
         let id = scope.feed.entry.graph;
         let mut model = runnable(&Lowering { parameters: &parameters, ..*lowering }.apply(float)?);
         model.graphs.iter_mut().try_for_each(|graph| expand_stored_weights(graph, store))?;
-        let (order, feed) = (model[id].order.clone(), scope.feed.for_model(&model)?);
+        let order = model[id].order.clone();
+        let feed = scope.feed.for_model(&model)?;
         let program = Program::new(&model, lowering.target.rounding());
         if program.has_resources(id) {
             continue;
@@ -143,7 +145,9 @@ type SharedInput = (ValueId, usize, bool);
 
 impl Sweep {
     fn advance(&mut self, end: usize) -> Result<()> {
-        let (program, feed, steps) = (&self.program, &self.feed, self.position..end);
+        let program = &self.program;
+        let feed = &self.feed;
+        let steps = self.position..end;
         let run = |worker: &mut Worker, (sample, slot): &mut (usize, Option<Frame>)| {
             let frame = match slot {
                 Some(frame) => frame,

@@ -32,12 +32,14 @@ impl<'a> Patches<'a> {
         input: &'a Tensor,
         affine: Option<Affine>,
     ) -> Result<Self> {
-        let (channels, kind) = (view.input_channels(), view.kind());
-        let (affine, mut positions) =
-            (affine.unwrap_or(Affine::new(1.0, 0)), input.len() / channels);
+        let channels = view.input_channels();
+        let kind = view.kind();
+        let affine = affine.unwrap_or(Affine::new(1.0, 0));
+        let mut positions = input.len() / channels;
         let mut window = None;
         if kind != LayerKind::Dense {
-            let (shape, transposed) = (input.shape(), kind == LayerKind::Transposed);
+            let shape = input.shape();
+            let transposed = kind == LayerKind::Transposed;
             let image = if transposed { &site.graph[view.output].shape[..] } else { shape };
             ensure!(
                 shape.len() == 4 && image.len() == 4 && shape[3] == channels,
@@ -105,7 +107,8 @@ impl Window {
     /// The input pixel that a tap reads for an output pixel, if any.
     #[inline(always)]
     fn source(&self, position: usize, tap: usize) -> Option<usize> {
-        let ((height, down), (width, across)) = (self.lengths(0), self.lengths(1));
+        let (height, down) = self.lengths(0);
+        let (width, across) = self.lengths(1);
         let along = |slide: &Slide, at: usize, tap: usize| match self.transposed {
             false => slide.source(at, tap),
             true => (at + slide.pad)

@@ -34,7 +34,8 @@ pub struct Scope {
 impl Scope {
     /// `candidates` are the samples that are not held back.
     pub fn new(model: &Model, forms: &Forms, feed: &Feed, candidates: &[usize]) -> Self {
-        let (id, graph) = (feed.entry.graph, &model[feed.entry.graph]);
+        let id = feed.entry.graph;
+        let graph = &model[feed.entry.graph];
         let fitted = |(key, view): (NodeKey, LayerView)| {
             let (dtype, _) = forms.get(&key)?.form.weights?;
             let fits = key.0 == id && dtype != WeightType::Fp16 && view.columns() <= MOST_COLUMNS;

@@ -34,7 +34,8 @@ pub struct GroupMoments {
 
 impl Sums {
     pub fn new(view: &LayerView, has_outputs: bool) -> Self {
-        let (columns, rows) = (view.columns(), if has_outputs { view.rows } else { 0 });
+        let columns = view.columns();
+        let rows = if has_outputs { view.rows } else { 0 };
         let products = match view.depth == 1 && view.rows == view.groups {
             true => Products::Depthwise(Array3::zeros((view.taps + 1, view.taps, view.groups))),
             false => {
@@ -68,8 +69,8 @@ impl Sums {
                             patches[[row, column(at)]]
                         })
                     });
-                    let (patches, rows) =
-                        (own.as_ref().map_or(patches.view(), |own| own.view()), cross.nrows());
+                    let patches = own.as_ref().map_or(patches.view(), |own| own.view());
+                    let rows = cross.nrows();
                     let outputs = outputs.slice(s![.., group * rows..(group + 1) * rows]);
                     rayon::join(
                         || gram(inputs.view_mut(), patches),
@@ -120,7 +121,8 @@ fn add_depthwise(sums: &mut Array3<f32>, patches: ArrayView2<f32>, outputs: Arra
     else {
         unreachable!("the arrays are in standard layout");
     };
-    let (count, zeros) = (patches.nrows(), vec![0.0; channels]);
+    let count = patches.nrows();
+    let zeros = vec![0.0; channels];
     let tap = |row: usize, tap: usize| match (row < count, tap < taps) {
         (true, true) => &inputs[(row * taps + tap) * channels..][..channels],
         (true, false) => &outputs[row * channels..][..channels],

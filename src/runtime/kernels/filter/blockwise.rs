@@ -49,9 +49,13 @@ impl BlockwiseFilter {
         bounds: Range,
         asymmetric: bool,
     ) -> Result<Self> {
-        let ((inputs, outputs), blocks, lanes) = (codes.dim(), given.nrows(), lanes(level));
-        let (width, steps) = (VECTORS * lanes, inputs / Bytes::STEP);
-        let (pool, strips) = (&mut Pool::default(), outputs.div_ceil(width));
+        let (inputs, outputs) = codes.dim();
+        let blocks = given.nrows();
+        let lanes = lanes(level);
+        let width = VECTORS * lanes;
+        let steps = inputs / Bytes::STEP;
+        let pool = &mut Pool::default();
+        let strips = outputs.div_ceil(width);
         let mut words = pool.zeros(TensorType::INT32, &[strips, blocks, steps / blocks, width])?;
         for (vector, codes) in codes.axis_chunks_iter(Axis(1), lanes).enumerate() {
             let first = vector / VECTORS * steps * width + vector % VECTORS * lanes;
@@ -67,7 +71,8 @@ impl BlockwiseFilter {
 
         let mut filter =
             Self { level, words, scales, totals: Vec::new(), bias, bounds, asymmetric };
-        let (ones, mut total) = (vec![1; inputs], [Line::default()]);
+        let ones = vec![1; inputs];
+        let mut total = [Line::default()];
         for strip in 0..strips {
             filter.multiply(strip, &ones, &mut total);
             filter.totals.extend(&total[0][..width]);
@@ -78,7 +83,8 @@ impl BlockwiseFilter {
     pub fn run(&self, values: &[f32], out: &mut [f32], pool: &mut Pool) -> Result<()> {
         /// The rows whose sums stay in the nearest cache until they are scaled.
         const HEIGHT: usize = 48;
-        let (outputs, width) = (self.bias.len(), self.words.shape()[3]);
+        let outputs = self.bias.len();
+        let width = self.words.shape()[3];
         let inputs = values.len() / (out.len() / outputs);
         let mut codes = pool.tensor(TensorType::UINT8, &[values.len()])?;
         let rows = quantize(values, inputs, self.asymmetric, codes.cast_mut());
@@ -132,7 +138,8 @@ impl BlockwiseFilter {
         let scales = &self.scales.cast::<f32>()[strip * blocks * width..][..blocks * width];
         while row + R <= sums.len() {
             let mut totals = [[S::f32s::splat(simd, 0.0); VECTORS]; R];
-            let (mut words, mut codes) = (words.as_ptr(), codes[row * inputs..].as_ptr());
+            let mut words = words.as_ptr();
+            let mut codes = codes[row * inputs..].as_ptr();
             for scales in scales.chunks_exact(VECTORS * lanes) {
                 let mut block = [[S::i32s::splat(simd, 0); VECTORS]; R];
                 for _ in 0..steps {
@@ -142,11 +149,13 @@ impl BlockwiseFilter {
                         for r in 0..R {
                             let word = codes.add(r * inputs).cast::<i32>().read_unaligned();
                             for v in 0..VECTORS {
-                                let (x, w) = (S::i32s::splat(simd, word), words.add(v * lanes));
+                                let x = S::i32s::splat(simd, word);
+                                let w = words.add(v * lanes);
                                 block[r][v] = Bytes::narrow_dot::<S>(block[r][v], x, load(simd, w));
                             }
                         }
-                        (words, codes) = (words.add(VECTORS * lanes), codes.add(Bytes::STEP));
+                        words = words.add(VECTORS * lanes);
+                        codes = codes.add(Bytes::STEP);
                     }
                 }
                 for v in 0..VECTORS {

@@ -28,10 +28,12 @@ impl<A: Arithmetic> Conv<A> {
         ends: Ends<A>,
     ) -> Result<Self> {
         let pool = &mut Pool::default();
-        let (channels, across) = (weights.nrows() / geometry.taps(), geometry.slides[2]);
+        let channels = weights.nrows() / geometry.taps();
+        let across = geometry.slides[2];
         let is_joined = channels == geometry.inputs && across.dilation == 1;
         let joined = if is_joined { across.taps } else { 1 };
-        let (length, segments) = (joined * channels, geometry.taps() / joined);
+        let length = joined * channels;
+        let segments = geometry.taps() / joined;
         let steps = length.div_ceil(A::STEP);
 
         // Zero weights fill the last word of each segment.
@@ -145,7 +147,9 @@ pub fn pad<T: Element>(
     let len =
         crate::model::tensor::element_count(&[batch, extents[0], extents[1], extents[2], inputs]);
     let mut padded = pool.tensor(T::TYPE, &[len.saturating_add(4)])?;
-    let (to, row, mut done) = (padded.cast_mut(), across.input * inputs, 0);
+    let to = padded.cast_mut();
+    let row = across.input * inputs;
+    let mut done = 0;
     let rows = ndarray::indices([batch, deep.input, down.input]).into_iter();
     for ((image, z, y), from) in rows.zip(images.chunks(row.max(1))) {
         let line = (image * extents[0] + deep.pad + z) * extents[1] + down.pad + y;

@@ -53,7 +53,8 @@ struct Run<'a, T> {
 
 impl<A: Arithmetic> Depthwise<A> {
     pub fn new(level: Level, weights: ArrayView2<A::Weight>, ends: Ends<A>) -> Result<Self> {
-        let (lanes, (taps, channels)) = (lanes(level), weights.dim());
+        let lanes = lanes(level);
+        let (taps, channels) = weights.dim();
         let wastes_little = |period: &usize| period.next_multiple_of(lanes) - period <= period / 8;
         let period = (channels..).step_by(channels).find(wastes_little).unwrap_or(channels);
         let shape = [period.div_ceil(lanes), 1 + taps, lanes];
@@ -97,13 +98,16 @@ impl<A: Arithmetic> Depthwise<A> {
         pool: &mut Pool,
     ) -> Result<()> {
         let Geometry { batch, slides: [_, down, across], inputs, .. } = *geometry;
-        let (row_len, pitch) = (across.output * inputs, across.stride.min(across.input) * inputs);
+        let row_len = across.output * inputs;
+        let pitch = across.stride.min(across.input) * inputs;
         let mut spare = pool.tensor(A::Sum::TYPE, &[row_len])?;
         // Runs of pixels that have the same taps inside the image.
         let windows = Vec::from_iter((0..across.output).map(|x| (x, across.taps_inside(x))));
-        let (spans, mut taps) = (Vec::from_iter(windows.chunk_by(|a, b| a.1 == b.1)), Vec::new());
+        let spans = Vec::from_iter(windows.chunk_by(|a, b| a.1 == b.1));
+        let mut taps = Vec::new();
         for row in 0..batch * down.output {
-            let (top, y) = (row / down.output * down.input, row % down.output);
+            let top = row / down.output * down.input;
+            let y = row % down.output;
             sink.emit(row * row_len, row_len, &mut spare, |sums| {
                 for span in &spans {
                     let x = span[0].0;
@@ -150,7 +154,8 @@ impl<A: Arithmetic> Depthwise<A> {
         let slot_len = across.stride * plane;
         let layout = Planes { across, plane, inputs, outputs };
         let columns = Vec::from_iter((0..across.taps).map(|x| layout.offset(x * across.dilation)));
-        let (mut held, mut taps) = (vec![usize::MAX; slots], Vec::new());
+        let mut held = vec![usize::MAX; slots];
+        let mut taps = Vec::new();
         for row in 0..batch * down.output {
             taps.clear();
             for tap in 0..down.taps {
@@ -203,9 +208,13 @@ impl<A: Arithmetic> Depthwise<A> {
         periods: Range<usize>,
         sums: &mut [A::Sum],
     ) {
-        let (lanes, period, bounds) = (Lanes::<A, S>::LEN, self.period, self.bounds);
-        let (table, rows) = (self.table.cast::<A::Sum>(), self.table.shape()[1]);
-        let (vectors, out) = (self.table.shape()[0], sums.as_mut_ptr());
+        let lanes = Lanes::<A, S>::LEN;
+        let period = self.period;
+        let bounds = self.bounds;
+        let table = self.table.cast::<A::Sum>();
+        let rows = self.table.shape()[1];
+        let vectors = self.table.shape()[0];
+        let out = sums.as_mut_ptr();
         for first in periods.step_by(N) {
             // A vector that runs on into the next period is right there too.
             for vector in 0..vectors {

@@ -79,7 +79,8 @@ impl DynamicFilter {
                 self.filter.run(geometry, codes.cast(), 0, Sink::Finish(finish), pool)?;
             }
             filter => {
-                let (one, len) = (Geometry { batch: 1, ..*geometry }, geometry.input_len());
+                let one = Geometry { batch: 1, ..*geometry };
+                let len = geometry.input_len();
                 for (index, out) in out.chunks_mut(geometry.output_len()).enumerate() {
                     let image = &images[index * len..][..len];
                     let (scale, zero) = vectorized(
@@ -109,7 +110,8 @@ impl DynamicFilter {
 
     #[inline(always)]
     fn rescale(&self, sums: impl Iterator<Item = i32>, input_scale: f32, out: &mut [f32]) {
-        let (table, bounds) = (self.scales.iter().zip(&self.bias), self.bounds);
+        let table = self.scales.iter().zip(&self.bias);
+        let bounds = self.bounds;
         for ((out, sum), (scale, bias)) in out.iter_mut().zip(sums).zip(table) {
             *out = bounds.clamp(sum as f32 * (input_scale * scale) + bias);
         }
@@ -159,13 +161,15 @@ fn quantize_run(values: &[f32], asymmetric: bool, codes: &mut [u8]) -> (f32, u8)
 /// The least range that holds zero and `values`, found in independent lanes.
 #[inline(always)]
 fn range(values: &[f32]) -> Range {
-    let (mut low, mut high) = ([0.0; MOST_LANES], [0.0; MOST_LANES]);
+    let mut low = [0.0; MOST_LANES];
+    let mut high = [0.0; MOST_LANES];
     let (whole, rest) = values.as_chunks::<MOST_LANES>();
     let least = |a: f32, b: f32| if b < a { b } else { a };
     let most = |a: f32, b: f32| if b > a { b } else { a };
     for chunk in whole {
         for ((low, high), &x) in low.iter_mut().zip(&mut high).zip(chunk) {
-            (*low, *high) = (least(*low, x), most(*high, x));
+            *low = least(*low, x);
+            *high = most(*high, x);
         }
     }
     Range {

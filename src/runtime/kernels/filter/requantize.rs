@@ -160,7 +160,8 @@ fn round_twice<S: Simd>(sums: S::i32s, mantissas: S::i32s, exponents: S::i32s) -
     let left = exponents.max(0);
     let right = (left - exponents).cast_unsigned();
     // The even lanes and the odd lanes, each multiplied to 64 bits in place.
-    let (x, m): (S::i64s, S::i64s) = ((sums << left).bitcast(), mantissas.bitcast());
+    let x: S::i64s = (sums << left).bitcast();
+    let m: S::i64s = mantissas.bitcast();
     let even = ((x << 32) >> 32) * ((m << 32) >> 32) + (1 << 30);
     let odd = (x >> 32) * (m >> 32) + (1 << 30);
     let even = even.cast_unsigned() >> 31 & u64::from(u32::MAX);

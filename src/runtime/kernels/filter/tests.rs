@@ -25,10 +25,14 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 /// A geometry with some output, and the depth of its weights.
 fn problem(rng: &mut Rng) -> (Geometry, usize) {
     let sizes = [1, 2, 3, 8, 16, 19, 42, 70];
-    let (mut inputs, mut outputs) = (pick(rng, &sizes), pick(rng, &sizes));
-    let (kind, same) = (rng.usize(..6), rng.bool());
+    let mut inputs = pick(rng, &sizes);
+    let mut outputs = pick(rng, &sizes);
+    let kind = rng.usize(..6);
+    let same = rng.bool();
     let mut slide = |len| {
-        let (taps, stride, dilation) = (rng.usize(1..5), rng.i32(1..4), pick(rng, &[1, 1, 2]));
+        let taps = rng.usize(1..5);
+        let stride = rng.i32(1..4);
+        let dilation = pick(rng, &[1, 1, 2]);
         Slide::new(rng.usize(1..len), taps, stride, dilation, same).unwrap()
     };
     let mut slides = [if kind == 0 { slide(4) } else { Slide::pointwise(1) }, slide(9), slide(18)];
@@ -151,8 +155,8 @@ fn unpacked_filters_match_plain_loops() {
     for (rows, inputs, outputs) in
         [(1, 70, 100), (3, 16, 5), (7, 16, 5), (17, 33, 49), (300, 40, 70)]
     {
-        let (weights, values) =
-            (vector(rng, outputs * inputs, unit), vector(rng, rows * inputs, unit));
+        let weights = vector(rng, outputs * inputs, unit);
+        let values = vector(rng, rows * inputs, unit);
         let real = Array2::from_shape_vec((inputs, outputs).f(), widen(&weights)).unwrap();
         let sums = plain(&Geometry::dense(rows, inputs, outputs), &widen(&values), &real);
         let bias = vector(rng, outputs, unit);
@@ -184,9 +188,11 @@ fn integer_filters_are_exact() {
                 (T::INT16, 32768, Rule::Real),
             ],
         );
-        let (codes, outputs) = (dtype.codes().unwrap(), geometry.outputs);
+        let codes = dtype.codes().unwrap();
+        let outputs = geometry.outputs;
         let code = |rng: &mut Rng| rng.i32(codes.min..=codes.max);
-        let (input_zero, output_zero) = (code(rng), code(rng) / 2);
+        let input_zero = code(rng);
+        let output_zero = code(rng) / 2;
         let weights = matrix(rng, (depth, outputs), |rng| rng.i32(-reach..reach));
         let images = vector(rng, geometry.batch * geometry.input_len(), code);
         let bias = vector(rng, outputs, |rng| rng.i64(-9999..9999));
@@ -216,7 +222,8 @@ fn integer_filters_are_exact() {
             tensor.bytes_mut().iter_mut().zip(bytes).for_each(|(to, byte)| *to = byte);
             tensor
         };
-        let (expected, images) = (store(expected.collect()), store(images));
+        let expected = store(expected.collect());
+        let images = store(images);
         let digits = IntegerFilter::digits(weights);
         let digits = Vec::from_iter(digits.iter().map(|digit| digit.view()));
         for level in levels() {
@@ -236,8 +243,8 @@ fn integer_filters_are_exact() {
 /// Values that each run of `len` quantizes without error.
 fn representable(rng: &mut Rng, runs: usize, len: usize, asymmetric: bool) -> Vec<f32> {
     let run = |_| {
-        let (scale, low) =
-            (rng.f32() / 99.0 + 1e-3, if asymmetric { -rng.i32(0..256) } else { -127 });
+        let scale = rng.f32() / 99.0 + 1e-3;
+        let low = if asymmetric { -rng.i32(0..256) } else { -127 };
         let high = if asymmetric { low + 255 } else { 127 };
         let codes = [high, low].into_iter().chain(vector(rng, len, |rng| rng.i32(low..=high)));
         Vec::from_iter(codes.take(len).map(|code| code as f32 * scale))
@@ -281,11 +288,12 @@ fn dynamic_filters_match_plain_loops() {
 fn blockwise_filters_match_plain_loops() {
     let rng = &mut Rng::with_seed(6);
     for (rows, blocks, size, outputs) in [(1, 1, 4, 1), (5, 3, 32, 70), (101, 2, 16, 147)] {
-        let (inputs, asymmetric) = (blocks * size, rng.bool());
+        let inputs = blocks * size;
+        let asymmetric = rng.bool();
         let codes = matrix(rng, (inputs, outputs), |rng| rng.i8(-8..8));
         let scales = matrix(rng, (blocks, outputs), |rng| rng.f32() / 20.0);
-        let (values, bias) =
-            (representable(rng, rows, inputs, asymmetric), vector(rng, outputs, unit));
+        let values = representable(rng, rows, inputs, asymmetric);
+        let bias = vector(rng, outputs, unit);
         let real = Array2::from_shape_fn(codes.dim(), |(i, o)| {
             f64::from(codes[[i, o]]) * f64::from(scales[[i / size, o]])
         });

@@ -42,8 +42,10 @@ impl<A: Arithmetic> Transposed<A> {
         weights: ArrayView2<A::Weight>,
         ends: Ends<A>,
     ) -> Result<Self> {
-        let (Geometry { slides, inputs, outputs, .. }, cells) = (*geometry, cells(geometry));
-        let (window, strides) = (cells.slides.map(|s| s.taps), slides.map(|s| s.stride));
+        let Geometry { slides, inputs, outputs, .. } = *geometry;
+        let cells = cells(geometry);
+        let window = cells.slides.map(|s| s.taps);
+        let strides = slides.map(|s| s.stride);
         let shape = [cells.outputs, window[0], window[1], window[2], inputs];
         ensure!(
             element_count(&shape) <= weights.len().max(1 << 10).saturating_mul(MOST_SPREAD),
@@ -57,7 +59,8 @@ impl<A: Arithmetic> Transposed<A> {
             let reach = |axis: usize| <[usize; 3]>::from(tap)[axis] * slides[axis].dilation;
             let phase = flatten([0, 1, 2].map(|axis| reach(axis) % strides[axis]), strides);
             let place = [0, 1, 2].map(|axis| window[axis] - 1 - reach(axis) / strides[axis]);
-            let (column, row) = (phase * outputs, flatten(place, window) * inputs);
+            let column = phase * outputs;
+            let row = flatten(place, window) * inputs;
             let weights = weights.slice(s![index * inputs..(index + 1) * inputs, ..]);
             spread.slice_mut(s![column..column + outputs, row..row + inputs]).assign(&weights.t());
         }
@@ -73,19 +76,23 @@ impl<A: Arithmetic> Transposed<A> {
         sink: &mut Sink<A::Sum>,
         pool: &mut Pool,
     ) -> Result<()> {
-        let (Geometry { batch, slides, outputs, .. }, cells) = (*geometry, cells(geometry));
-        let (grid, strides) = (cells.slides.map(|s| s.output), slides.map(|s| s.stride));
+        let Geometry { batch, slides, outputs, .. } = *geometry;
+        let cells = cells(geometry);
+        let grid = cells.slides.map(|s| s.output);
+        let strides = slides.map(|s| s.stride);
         let mut sums =
             pool.tensor(A::Sum::TYPE, &[batch, grid[0], grid[1], grid[2], cells.outputs])?;
         self.0.run(&cells, images, zero, &mut Sink::Store(sums.cast_mut()), pool)?;
 
         // The phases along the width are adjacent, so each cell gives one run of an output row.
         let [deep, down, across] = slides;
-        let (run, row_len) = (across.stride * outputs, across.input * outputs);
+        let run = across.stride * outputs;
+        let row_len = across.input * outputs;
         let mut spare = pool.tensor(A::Sum::TYPE, &[row_len])?;
         let rows = indices([batch, deep.input, down.input]).into_iter();
         for (row, (image, z, y)) in rows.enumerate() {
-            let (z, y) = (z + deep.pad, y + down.pad);
+            let z = z + deep.pad;
+            let y = y + down.pad;
             let cell = flatten([image * grid[0] + z / deep.stride, y / down.stride, 0], grid);
             let phase = flatten([z % deep.stride, y % down.stride, 0], strides);
             let first = (cell + across.pad / across.stride) * cells.outputs + phase * outputs;
@@ -95,7 +102,8 @@ impl<A: Arithmetic> Transposed<A> {
                     let len = (run - skip).min(to.len());
                     let (filled, rest) = to.split_at_mut(len);
                     filled.copy_from_slice(&cell[skip..skip + len]);
-                    (to, skip) = (rest, 0);
+                    to = rest;
+                    skip = 0;
                     if to.is_empty() {
                         break;
                     }

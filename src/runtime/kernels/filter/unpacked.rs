@@ -48,8 +48,11 @@ impl UnpackedFilter {
         /// The outputs whose weights stream in side by side.
         const STREAMS: usize = 8;
         let Ends { ref bias, bounds: [min, max] } = self.ends;
-        let (outputs, inputs, lanes) = (bias.len(), self.weights.len() / bias.len(), S::f32s::LEN);
-        let (whole, weights) = (inputs - inputs % lanes, self.weights.cast::<f32>());
+        let outputs = bias.len();
+        let inputs = self.weights.len() / bias.len();
+        let lanes = S::f32s::LEN;
+        let whole = inputs - inputs % lanes;
+        let weights = self.weights.cast::<f32>();
         for first in (0..outputs).step_by(STREAMS) {
             let channels: [_; STREAMS] = std::array::from_fn(|i| (first + i).min(outputs - 1));
             let streams = channels.map(|channel| &weights[channel * inputs..][..inputs]);
@@ -73,7 +76,8 @@ impl UnpackedFilter {
 
     fn multiply(&self, values: &[f32], out: &mut [f32], pool: &mut Pool) -> Result<()> {
         let Ends { ref bias, bounds: [min, max] } = self.ends;
-        let (outputs, inputs) = (bias.len(), self.weights.len() / bias.len());
+        let outputs = bias.len();
+        let inputs = self.weights.len() / bias.len();
         let starts: [usize; OUTPUTS] = std::array::from_fn(|output| output * inputs);
         let mut scratch = pool.tensor(TensorType::FLOAT32, &[OUTPUTS, ROWS])?;
         let sums = scratch.cast_mut();

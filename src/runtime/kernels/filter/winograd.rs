@@ -51,7 +51,8 @@ impl WinogradFilter {
 
     /// `weights` are `[9 * inputs, outputs]`, with at least [`MOST_LANES`] channels in and out.
     pub fn new(level: Level, weights: ArrayView2<f32>, ends: Ends<Float>) -> Result<Self> {
-        let (inputs, outputs) = (weights.nrows() / 9, weights.ncols());
+        let inputs = weights.nrows() / 9;
+        let outputs = weights.ncols();
         let filters = weights.t();
         let filters = filters.as_standard_layout();
         let filters = filters.as_slice().unwrap_or_default();
@@ -88,7 +89,8 @@ impl WinogradFilter {
                 dispatch!(self.level, simd => evaluate_patch(simd, &pixels, patch));
             }
             for point in 0..POINTS {
-                let (data, starts) = (&patches.cast()[point * inputs..], &starts[..corners.len()]);
+                let data = &patches.cast()[point * inputs..];
+                let starts = &starts[..corners.len()];
                 let rows = Rows::contiguous(data, starts, inputs);
                 let sums = &mut products.cast_mut()[point * outputs..];
                 let target = Target::new(sums, tile_len, Start::Zero);
@@ -164,7 +166,9 @@ fn patch_pixels<'a>(
 
 #[inline(always)]
 fn evaluate_patch<S: Simd>(simd: S, pixels: &[[&[f32]; PATCH]; PATCH], points: &mut [f32]) {
-    let (inputs, lanes, zero) = (pixels[0][0].len(), S::f32s::LEN, S::f32s::splat(simd, 0.0));
+    let inputs = pixels[0][0].len();
+    let lanes = S::f32s::LEN;
+    let zero = S::f32s::splat(simd, 0.0);
     for channel in overlapping(inputs, lanes) {
         let mut rows = [[zero; PATCH]; PATCH];
         for (row, pixels) in rows.iter_mut().zip(pixels) {
@@ -185,7 +189,9 @@ fn evaluate_patch<S: Simd>(simd: S, pixels: &[[&[f32]; PATCH]; PATCH], points: &
 /// From the nine taps of one output channel to its points.
 #[inline(always)]
 fn evaluate_filter<S: Simd>(simd: S, taps: &[f32], points: &mut [f32]) {
-    let (inputs, lanes, zero) = (taps.len() / 9, S::f32s::LEN, S::f32s::splat(simd, 0.0));
+    let inputs = taps.len() / 9;
+    let lanes = S::f32s::LEN;
+    let zero = S::f32s::splat(simd, 0.0);
     for channel in overlapping(inputs, lanes) {
         let mut rows = [[zero; PATCH]; 3];
         for (y, row) in rows.iter_mut().enumerate() {
@@ -213,7 +219,8 @@ fn store_column<S: Simd>(column: [S::f32s; PATCH], points: &mut [f32], channels:
 /// From three taps along one axis to the points. They also bear the divisors of the interpolation.
 #[inline(always)]
 fn evaluate_taps<S: Simd>([a, b, c]: [S::f32s; 3]) -> [S::f32s; PATCH] {
-    let (even_1, even_2) = (a + c, c.mul_add(4.0, a));
+    let even_1 = a + c;
+    let even_2 = c.mul_add(4.0, a);
     [
         a * 0.25,
         (even_1 + b) / -6.0,
@@ -227,8 +234,10 @@ fn evaluate_taps<S: Simd>([a, b, c]: [S::f32s; 3]) -> [S::f32s; PATCH] {
 /// From six pixels along one axis to the points.
 #[inline(always)]
 fn evaluate<S: Simd>([a, b, c, d, e, f]: [S::f32s; PATCH]) -> [S::f32s; PATCH] {
-    let (even_1, odd_1) = (c.mul_add(-4.0, e), b.mul_add(-4.0, d));
-    let (even_2, odd_2) = (e - c, d - b);
+    let even_1 = c.mul_add(-4.0, e);
+    let odd_1 = b.mul_add(-4.0, d);
+    let even_2 = e - c;
+    let odd_2 = d - b;
     [
         (a - c).mul_add(4.0, even_2),
         even_1 + odd_1,
@@ -242,7 +251,10 @@ fn evaluate<S: Simd>([a, b, c, d, e, f]: [S::f32s; PATCH]) -> [S::f32s; PATCH] {
 /// From the points along one axis to four outputs.
 #[inline(always)]
 fn interpolate<S: Simd>([a, b, c, d, e, f]: [S::f32s; PATCH]) -> [S::f32s; TILE] {
-    let (even_1, odd_1, even_2, odd_2) = (b + c, b - c, d + e, d - e);
+    let even_1 = b + c;
+    let odd_1 = b - c;
+    let even_2 = d + e;
+    let odd_2 = d - e;
     [
         a + even_1 + even_2,
         odd_2.mul_add(2.0, odd_1),

@@ -100,7 +100,8 @@ impl Arithmetic for Bytes {
             return S::i32s::from_slice(sums.token(), &dot);
         }
         // The even bytes and the odd bytes, each widened in place.
-        let (x, w): (S::u16s, S::i16s) = (x.bitcast(), w.bitcast());
+        let x: S::u16s = x.bitcast();
+        let w: S::i16s = w.bitcast();
         let even = (x & 0xff).cast_signed().pairwise_dot_product((w << 8) >> 8);
         let odd = (x >> 8).cast_signed().pairwise_dot_product(w >> 8);
         sums + even + odd
@@ -109,7 +110,8 @@ impl Arithmetic for Bytes {
     #[inline(always)]
     fn mul_add<S: Simd>(sums: S::i32s, x: S::i32s, w: S::i32s) -> S::i32s {
         // Both fit 16 bits, whose product is the cheaper one. The high halves must add nothing.
-        let (x, w): (S::i16s, S::i16s) = (x.bitcast(), (w & 0xffff).bitcast());
+        let x: S::i16s = x.bitcast();
+        let w: S::i16s = (w & 0xffff).bitcast();
         sums + x.pairwise_dot_product(w)
     }
 }

@@ -98,9 +98,10 @@ pub struct Packed<A> {
 impl<A: Arithmetic> Packed<A> {
     /// Packs `[depth, columns]` weights. It is fastest if either axis is contiguous.
     pub fn new(level: Level, weights: ArrayView2<A::Weight>, pool: &mut Pool) -> Result<Self> {
-        let (lanes, (depth, columns)) = (lanes(level), weights.dim());
-        let (steps, vectors) =
-            (depth.div_ceil(A::STEP), Vec::from_iter(overlapping(columns, lanes)));
+        let lanes = lanes(level);
+        let (depth, columns) = weights.dim();
+        let steps = depth.div_ceil(A::STEP);
+        let vectors = Vec::from_iter(overlapping(columns, lanes));
         let shape = [vectors.len(), steps, lanes];
         let has_gaps = columns < lanes || depth % A::STEP != 0;
         let allocate = if has_gaps { Pool::zeros } else { Pool::tensor };
@@ -111,7 +112,8 @@ impl<A: Arithmetic> Packed<A> {
             let words = &mut words.cast_mut()[panel.start * steps * lanes..];
             for (index, &first) in vectors[panel.clone()].iter().enumerate() {
                 let weights = weights.slice(s![.., first..columns.min(first + lanes)]);
-                let (words, stride) = (&mut words[index * lanes..], panel.len() * lanes);
+                let words = &mut words[index * lanes..];
+                let stride = panel.len() * lanes;
                 dispatch!(level, simd => pack_vector::<A, _>(simd, weights, words, stride));
             }
         }
@@ -167,7 +169,8 @@ impl<A: Arithmetic> Packed<A> {
             return self.multiply_vectors(first_step, rows, target, next);
         }
         // Less than a vector of columns goes by way of a buffer that is wide enough.
-        let (width, stride) = (self.columns, target.stride);
+        let width = self.columns;
+        let stride = target.stride;
         let mut buffer = [A::Sum::zeroed(); TILE_ROWS * MOST_LANES];
         let mut bias = [A::Sum::zeroed(); MOST_LANES];
         if let Start::Bias(given) = target.start {
@@ -199,7 +202,8 @@ impl<A: Arithmetic> Packed<A> {
         else {
             return;
         };
-        let (lanes, steps) = (self.words.shape()[2], rows.segments.len() * rows.steps);
+        let lanes = self.words.shape()[2];
+        let steps = rows.segments.len() * rows.steps;
         let width = self.columns.max(lanes);
         assert!(steps > 0 && first_step + steps <= self.steps);
         assert!(start + segment + (rows.steps - 1) * rows.pitch + A::STEP <= rows.data.len());

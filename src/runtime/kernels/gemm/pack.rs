@@ -18,7 +18,8 @@ pub fn pack_vector<A: Arithmetic, S: Simd>(
     words: &mut [A::Sum],
     stride: usize,
 ) {
-    let (lanes, (depth, width)) = (S::u32s::LEN, weights.dim());
+    let lanes = S::u32s::LEN;
+    let (depth, width) = weights.dim();
     let whole = depth / A::STEP;
     let mut done = 0;
     if width == lanes && weights.strides()[0] == 1 && whole >= lanes {
@@ -40,7 +41,10 @@ pub fn pack_vector<A: Arithmetic, S: Simd>(
                 continue;
             }
             let mut row = || &cast_slice::<_, u8>(rows.next().unwrap_or_default())[..lanes];
-            let (a, b, c, d) = (row(), row(), row(), row());
+            let a = row();
+            let b = row();
+            let c = row();
+            let d = row();
             let word = |lane: usize| u32::from_ne_bytes([a[lane], b[lane], c[lane], d[lane]]);
             S::u32s::from_fn(simd, word).store_slice(vector);
         }

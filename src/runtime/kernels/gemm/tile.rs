@@ -35,7 +35,8 @@ pub unsafe fn multiply<A: Arithmetic, S: Simd>(
     panel: &Panel<A>,
     target: &mut Target<A>,
 ) {
-    let (count, vectors) = (rows.starts.len(), panel.columns.len());
+    let count = rows.starts.len();
+    let vectors = panel.columns.len();
     macro_rules! tiles {
         ($height:literal x $vectors:literal) => {{
             // A short remainder costs less in pairs than as one more tall tile.
@@ -78,9 +79,13 @@ unsafe fn tiles<A: Arithmetic, S: Simd, const R: usize, const V: usize>(
     }
     let lanes = Lanes::<A, S>::LEN;
     let columns: [usize; V] = std::array::from_fn(|v| panel.columns[v]);
-    let (out, stride, start, bounds) =
-        (target.sums.as_mut_ptr(), target.stride, target.start, target.bounds);
-    let (starts, steps, pitch) = (&rows.starts[..range.end], rows.steps, rows.pitch);
+    let out = target.sums.as_mut_ptr();
+    let stride = target.stride;
+    let start = target.start;
+    let bounds = target.bounds;
+    let starts = &rows.starts[..range.end];
+    let steps = rows.steps;
+    let pitch = rows.pitch;
     // The tiles share the fetching, at no more than a cache line to a step.
     let pace = (size_of_val(panel.next) / panel.words.len() * V * lanes)
         .div_ceil(rows.starts.len().div_ceil(R))

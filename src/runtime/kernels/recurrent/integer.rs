@@ -63,7 +63,8 @@ pub struct Norm {
 
 impl Norm {
     fn apply(&self, values: &mut [i16]) {
-        let (count, wide) = (values.len() as i64, values.iter().map(|&x| i64::from(x)));
+        let count = values.len() as i64;
+        let wide = values.iter().map(|&x| i64::from(x));
         let mean = wide.clone().sum::<i64>() * 1024 / count;
         let mean_square = wide.map(|x| x * x).sum::<i64>() * ((1 << 20) / count);
         let variance = ((mean_square - mean * mean) / (1 << 20)) as i32;

@@ -34,7 +34,8 @@ impl Matrix {
 
     /// Adds the product with `vector` to `sums`.
     pub fn accumulate(&self, vector: &[f32], sums: &mut [f32]) {
-        let (range, narrow) = (|| Range::of(vector.iter().copied()), Codes::INT8.narrow());
+        let range = || Range::of(vector.iter().copied());
+        let narrow = Codes::INT8.narrow();
         let (affine, codes) = match self.rounding {
             InputRounding::None => return self.accumulate_exact(vector, sums),
             InputRounding::Symmetric => (Affine::symmetric(range(), narrow), narrow),

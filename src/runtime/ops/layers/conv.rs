@@ -20,7 +20,8 @@ pub fn depthwise(site: &Site) -> Result<Kernel> {
 }
 
 fn planar(site: &Site, layer: Layer) -> Result<Kernel> {
-    let (stepping, by_output) = (layer.kind.stepping(site), layer.kind == LayerKind::Conv);
+    let stepping = layer.kind.stepping(site);
+    let by_output = layer.kind == LayerKind::Conv;
     let product = Product::new(site, layer, move |&Shapes { input, weights, .. }| {
         let [batch, height, width, inputs] = axes("input", input)?;
         let [first, rows, columns, last] = axes("filter", weights)?;

@@ -29,7 +29,8 @@ pub fn fully_connected(site: &Site) -> Result<Kernel> {
         return Err(unsupported!("the integer form cannot apply {}", site.node.activation()));
     }
     let product = Product::new(site, DENSE, move |&Shapes { input, weights, .. }| {
-        let ([outputs, inputs], len) = (axes("matrix", weights)?, element_count(input));
+        let [outputs, inputs] = axes("matrix", weights)?;
+        let len = element_count(input);
         ensure!(
             len.is_multiple_of(inputs) && (!options.keep_num_dims || input.last() == Some(&inputs)),
             "weights of shape {weights:?} do not fit an input of shape {input:?}"
@@ -92,7 +93,8 @@ pub fn batch_matmul(site: &Site) -> Result<Kernel> {
     let numerics = Numerics::of(site, &MATMUL)?;
     single(move |inputs, pool| {
         let turned = adj_x.then(|| adjoint(inputs.get(0)?, pool)).transpose()?;
-        let (left, right) = (turned.as_ref().map_or(inputs.get(0), Ok)?, inputs.get(1)?);
+        let left = turned.as_ref().map_or(inputs.get(0), Ok)?;
+        let right = inputs.get(1)?;
         let output = match &dense {
             Some(product) => product.run_on(left, right, inputs, pool),
             None => multiply_stacks(&numerics, left, right, adj_y, pool),
@@ -114,7 +116,8 @@ fn multiply_stacks(
     if product.is_empty() {
         return Ok(product);
     }
-    let (depth, outputs) = (geometry.inputs, geometry.outputs);
+    let depth = geometry.inputs;
+    let outputs = geometry.outputs;
     ensure!(depth > 0, "matrices of shape {:?} have nothing to sum", left.shape());
     let left_bytes = numerics.input.bytes_for(&[geometry.input_len()])?;
     let out_bytes = numerics.output.bytes_for(&[geometry.output_len()])?;
@@ -146,7 +149,8 @@ fn adjoint(tensor: &Tensor, pool: &mut Pool) -> Result<Tensor> {
         ArrayViewMutD::from_shape(IxDyn(view.shape()), to.cast_mut())?.assign(&view);
         Ok(())
     }
-    let (mut shape, rank) = (Shape::from_slice(tensor.shape()), tensor.shape().len());
+    let mut shape = Shape::from_slice(tensor.shape());
+    let rank = tensor.shape().len();
     ensure!(rank >= 2, "its input has the shape {shape:?}, not 2 or more axes");
     shape.swap(rank - 2, rank - 1);
     let mut turned = pool.tensor(tensor.dtype(), &shape)?;

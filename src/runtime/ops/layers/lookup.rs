@@ -7,19 +7,22 @@ use crate::runtime::ops::{Kernel, Site, single};
 use crate::support::error::{Result, ensure, invalid, unsupported};
 
 pub fn prepare(site: &Site) -> Result<Kernel> {
-    let (table, dtype) = (site.input(1)?, site.output(0)?.dtype);
+    let table = site.input(1)?;
+    let dtype = site.output(0)?.dtype;
     let scales = (table.dtype != dtype).then(|| Scales::of(site, table)).transpose()?;
     let is_copy = scales.is_none() && dtype.bits().is_some_and(|bits| bits >= 8);
     if !is_copy && dtype != TensorType::FLOAT32 {
         return Err(unsupported!("there is no kernel from {} to {dtype}", table.dtype));
     }
     single(move |inputs, pool| {
-        let (ids, table) = (inputs.get(0)?, inputs.get(1)?);
+        let ids = inputs.get(0)?;
+        let table = inputs.get(1)?;
         let (&rows, row) =
             table.shape().split_first().ok_or_else(|| invalid!("its table is a scalar"))?;
         let shape: Shape = ids.shape().iter().chain(row).copied().collect();
         let mut output = pool.tensor(dtype, &shape)?;
-        let (len, bytes) = (element_count(row), dtype.bytes_for(row)?);
+        let len = element_count(row);
+        let bytes = dtype.bytes_for(row)?;
         for (&id, out) in ids.to_i64()?.iter().zip(output.bytes_mut().chunks_mut(bytes.max(1))) {
             let row = usize::try_from(id).ok().filter(|&row| row < rows);
             let row = row.ok_or_else(|| invalid!("id {id} is outside a table of {rows} rows"))?;
@@ -80,13 +83,15 @@ impl Scales {
         let skip = first % per_byte;
         let mut piece =
             crate::model::tensor::Pool::default().tensor(table.dtype(), &[skip + out.len()])?;
-        let (start, len) = (table.dtype().bytes_for(&[first - skip])?, piece.bytes().len());
+        let start = table.dtype().bytes_for(&[first - skip])?;
+        let len = piece.bytes().len();
         piece.bytes_mut().copy_from_slice(&table.bytes()[start..][..len]);
         out.copy_from_slice(&piece.to_f32()?[skip..]);
 
         let mut at = 0;
         while at < out.len() {
-            let (index, used) = ((first + at) / self.run, (first + at) % self.run);
+            let index = (first + at) / self.run;
+            let used = (first + at) % self.run;
             let scale = self.scales[index % self.scales.len()];
             let zero = self.zero_points[index % self.zero_points.len()];
             let end = at + (self.run - used).min(out.len() - at);

@@ -84,7 +84,8 @@ pub enum Prepared {
 
 impl Numerics {
     pub fn of(site: &Site, layer: &Layer) -> Result<Self> {
-        let (input, weights) = (site.input(layer.input)?.dtype, site.input(layer.weights)?);
+        let input = site.input(layer.input)?.dtype;
+        let weights = site.input(layer.weights)?;
         let form = match input {
             Type::FLOAT32 if !weights.is_quantized() => Form::Float(None),
             Type::FLOAT32 => dynamic(site, layer)?,
@@ -107,7 +108,8 @@ impl Numerics {
         weights: Matrix,
         bias: Option<&Tensor>,
     ) -> Result<Prepared> {
-        let (level, outputs) = (Level::new(), geometry.outputs);
+        let level = Level::new();
+        let outputs = geometry.outputs;
         let scales = match &self.form {
             Form::Dynamic { scales, .. } => scales.len(),
             Form::Integer(form) => form.ratios.len(),
@@ -146,13 +148,15 @@ impl Numerics {
                     Type::UINT8 => Cow::Borrowed(weights.tensor.cast()),
                     _ => weights.tensor.to_i8()?,
                 };
-                let (weights, bias) = ((weights.view(&codes)?, &scales[..]), real_bias()?);
+                let weights = (weights.view(&codes)?, &scales[..]);
+                let bias = real_bias()?;
                 let filter =
                     DynamicFilter::new(level, geometry, weights, &bias, self.bounds, *input);
                 Prepared::Dynamic(filter?)
             }
             Form::Blockwise { scales, asymmetric } => {
-                let (codes, blocks) = (weights.tensor.to_i8()?, scales.len() / outputs);
+                let codes = weights.tensor.to_i8()?;
+                let blocks = scales.len() / outputs;
                 let scales = Matrix { depth: blocks, ..weights }.view(scales.cast())?;
                 let weights = (weights.view(&codes)?, scales);
                 Prepared::Blockwise(BlockwiseFilter::new(
@@ -215,7 +219,8 @@ impl Prepared {
 pub fn channel_parameters<'a>(site: &Site<'a>, layer: &Layer) -> Option<(&'a [f32], &'a [i64])> {
     let weights = site.optional_input(layer.weights)?;
     let quantization = weights.quantization.as_ref().filter(|q| q.details == Details::None)?;
-    let (count, axis) = (quantization.scales.len(), layer.channel_axis(site));
+    let count = quantization.scales.len();
+    let axis = layer.channel_axis(site);
     let per_channel = quantization.axis == axis && weights.shape.get(axis) == Some(&count);
     let fits = (count == 1 || count > 1 && per_channel) && quantization.zero_points.len() == count;
     fits.then_some((&quantization.scales, &quantization.zero_points))
@@ -291,8 +296,10 @@ pub fn bias<'a>(site: &Site<'a>, layer: &Layer) -> Option<&'a Value> {
 
 impl Integer {
     fn of(site: &Site, layer: &Layer) -> Result<Self> {
-        let (input, output) = (site.input_affine(layer.input)?, site.output_affine(0)?);
-        let (dtype, output_type) = (site.input(layer.input)?.dtype, site.output(0)?.dtype);
+        let input = site.input_affine(layer.input)?;
+        let output = site.output_affine(0)?;
+        let dtype = site.input(layer.input)?.dtype;
+        let output_type = site.output(0)?.dtype;
         let all = output_type.codes().filter(|_| matches!(output_type.bits(), Some(8 | 16)));
         let all =
             all.ok_or_else(|| unsupported!("there is no kernel for {output_type} outputs"))?;

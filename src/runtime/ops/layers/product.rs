@@ -51,9 +51,11 @@ impl Product {
         layer: Layer,
         pose: impl Fn(&Shapes) -> Result<Problem> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let (numerics, pose) = (Numerics::of(site, &layer)?, Box::new(pose));
+        let numerics = Numerics::of(site, &layer)?;
+        let pose = Box::new(pose);
         let mut product = Self { layer, numerics, pose, declared: None, kept: OnceLock::new() };
-        let (input, weights) = (site.input(layer.input)?, site.input(layer.weights)?);
+        let input = site.input(layer.input)?;
+        let weights = site.input(layer.weights)?;
         let wanted = if layer.input == 0 { None } else { site.constant(0)? };
         // Shapes that fail here may only be placeholders for those that arrive.
         let Ok(problem) = product.pose(&input.shape, &weights.shape, wanted.as_ref()) else {
@@ -140,7 +142,8 @@ impl Product {
         bias: Option<&Tensor>,
     ) -> Result<Prepared> {
         let geometry = self.declared_for(problem).unwrap_or(problem.geometry);
-        let (outputs, by_output) = (geometry.outputs, problem.by_output);
+        let outputs = geometry.outputs;
+        let by_output = problem.by_output;
         let matrix = Matrix { tensor, first: 0, depth: tensor.len() / outputs, outputs, by_output };
         self.numerics.prepare(&geometry, matrix, bias)
     }

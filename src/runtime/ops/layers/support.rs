@@ -142,7 +142,8 @@ pub fn version(site: &Site) -> Version {
     let input = site.optional_input(layer.input).map_or(Type::FLOAT32, |input| input.dtype);
     let hybrid = input == Type::FLOAT32 && weights.is_quantized();
     let per_channel = weights.is_quantized() && weights.affine().is_none();
-    let (int4, int2) = (weights.dtype == Type::INT4, weights.dtype == Type::INT2);
+    let int4 = weights.dtype == Type::INT4;
+    let int2 = weights.dtype == Type::INT2;
     let bias_type = input == Type::INT16 && declared_bias_type(site) != Type::FLOAT32;
     let needs: &[(bool, Version)] = match layer.kind {
         LayerKind::Dense => {

@@ -51,9 +51,11 @@ fn planar(stepping: &Stepping<2>, shapes: &Shapes, wanted: [usize; 4]) -> Result
 }
 
 pub fn conv_3d_transpose(site: &Site) -> Result<Kernel> {
-    let (stepping, numerics) = (volume_stepping(site)?, Numerics::of(site, &TRANSPOSED)?);
+    let stepping = volume_stepping(site)?;
+    let numerics = Numerics::of(site, &TRANSPOSED)?;
     single(move |operands, pool| {
-        let (filter, input) = (operands.get(1)?, operands.get(2)?);
+        let filter = operands.get(1)?;
+        let input = operands.get(2)?;
         let [batch, depth, height, width, inputs] = axes("input", input.shape())?;
         let [layers, rows, columns, outputs, channels] = axes("filter", filter.shape())?;
         let [_, deep, high, wide, _] = axes("output", &wanted_shape(operands.optional(0))?)?;
@@ -88,7 +90,8 @@ fn mediapipe_options(node: &Node) -> Result<TransposeConvOptions> {
         2 => Padding::VALID,
         other => return Err(invalid!("its padding {other} is unknown")),
     };
-    let (stride_w, stride_h) = (i32::from_le_bytes(stride_w), i32::from_le_bytes(stride_h));
+    let stride_w = i32::from_le_bytes(stride_w);
+    let stride_h = i32::from_le_bytes(stride_h);
     Ok(TransposeConvOptions { padding, stride_w, stride_h, ..Default::default() })
 }
 

@@ -87,7 +87,8 @@ impl<'a> Audit<'a> {
             Details::Blockwise { block_size, .. } => (Granularity::Block(block_size), "blockwise"),
             _ => return self.flag(true, Backends::ALL, "no kernel reads its weights' scales"),
         };
-        let (dtype, bits) = (self.weights.dtype, self.weights.dtype.bits().unwrap_or(0) as u32);
+        let dtype = self.weights.dtype;
+        let bits = self.weights.dtype.bits().unwrap_or(0) as u32;
         let runs = (self.layer.runs)(self.site, LayerForm { compute, bits, granularity });
         // Vela leaves floats to the CPU, but weights of less than a byte crash it.
         let asked = if compute.is_integer() || bits < 8 { Backends::ALL } else { Backends::CPU };

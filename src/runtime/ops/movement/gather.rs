@@ -52,8 +52,10 @@ fn gather_breaches(site: &Site) -> Vec<Violation> {
 fn gather(site: &Site) -> Result<Kernel> {
     let options: GatherOptions = site.options();
     single(move |inputs, pool| {
-        let (table, indices) = (inputs.get(0)?, inputs.get(1)?);
-        let (old, picks) = (table.shape(), indices.shape());
+        let table = inputs.get(0)?;
+        let indices = inputs.get(1)?;
+        let old = table.shape();
+        let picks = indices.shape();
         let along = axis(options.axis, old.len())?;
         let batched = match usize::try_from(options.batch_dims) {
             Ok(count) => count,

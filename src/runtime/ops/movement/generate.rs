@@ -48,7 +48,8 @@ fn rank(_: &Site) -> Result<Kernel> {
 
 fn broadcast_args(_: &Site) -> Result<Kernel> {
     single(|inputs, pool| {
-        let (a, b) = (lengths(inputs.get(0)?)?, lengths(inputs.get(1)?)?);
+        let a = lengths(inputs.get(0)?)?;
+        let b = lengths(inputs.get(1)?)?;
         let (mut shape, other) = if a.len() > b.len() { (a.clone(), &b) } else { (b.clone(), &a) };
         for (len, &other) in shape.iter_mut().rev().zip(other.iter().rev()) {
             ensure!(*len == other || *len == 1 || other == 1, "cannot broadcast {a:?} with {b:?}");
@@ -64,8 +65,10 @@ fn range(_: &Site) -> Result<Kernel> {
         if start.dtype() == TensorType::FLOAT32 {
             return float_range([real(start)?, real(limit)?, real(step)?], pool);
         }
-        let (dtype, start, limit, step) =
-            (start.dtype(), scalar(start)?, scalar(limit)?, scalar(step)?);
+        let dtype = start.dtype();
+        let start = scalar(start)?;
+        let limit = scalar(limit)?;
+        let step = scalar(step)?;
         ensure!(
             step != 0 && (start == limit || (start < limit) == (step > 0)),
             "steps of {step} do not lead from {start} to {limit}"
@@ -85,9 +88,11 @@ pub(in crate::runtime::ops) fn real(tensor: &Tensor) -> Result<f32> {
 fn float_range([start, limit, step]: [f32; 3], pool: &mut Pool) -> Result<Tensor> {
     let count = ((limit - start) / step).ceil();
     ensure!(step != 0.0 && count >= 0.0, "steps of {step} do not lead from {start} to {limit}");
-    let (mut output, mut next) = (pool.tensor(TensorType::FLOAT32, &[count as usize])?, start);
+    let mut output = pool.tensor(TensorType::FLOAT32, &[count as usize])?;
+    let mut next = start;
     for value in output.cast_mut::<f32>() {
-        (*value, next) = (next, next + step);
+        *value = next;
+        next = next + step;
     }
     Ok(output)
 }
@@ -104,13 +109,16 @@ fn fill(_: &Site) -> Result<Kernel> {
 fn one_hot(site: &Site) -> Result<Kernel> {
     let options: OneHotOptions = site.options();
     single(move |inputs, pool| {
-        let (indices, depth) = (inputs.get(0)?, length(scalar(inputs.get(1)?)?)?);
-        let (on, off) = (inputs.get(2)?, inputs.get(3)?);
+        let indices = inputs.get(0)?;
+        let depth = length(scalar(inputs.get(1)?)?)?;
+        let on = inputs.get(2)?;
+        let off = inputs.get(3)?;
         same_type(on, off)?;
         ensure!(on.len() == 1, "its on value is {on:?}, not one element");
         let mut shape = Shape::from(indices.shape());
         let along = axis(options.axis, shape.len() + 1)?;
-        let (inner, size) = (element_count(&shape[along..]), element_size(on.dtype())?);
+        let inner = element_count(&shape[along..]);
+        let size = element_size(on.dtype())?;
         shape.insert(along, depth);
         let mut output = filled(off, &shape, pool)?;
         for (at, index) in indices.to_i64()?.into_iter().enumerate() {

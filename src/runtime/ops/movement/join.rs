@@ -112,7 +112,8 @@ fn join(
     let len = |view: &Layout| view.shape().get(along).copied().unwrap_or(0);
     let mut shape = Shape::from(views[0].shape());
     shape[along] = views.iter().map(len).sum();
-    let (mut output, mut start) = (pool.tensor(parts[0].dtype(), &shape)?, 0);
+    let mut output = pool.tensor(parts[0].dtype(), &shape)?;
+    let mut start = 0;
     for (part, view) in parts.iter().zip(&views) {
         write(part, view, &mut output, &Layout::dense(&shape).narrowed(along, start, len(view))?)?;
         start += len(view);
@@ -121,7 +122,8 @@ fn join(
 }
 
 fn unpack(site: &Site) -> Result<Kernel> {
-    let (options, count) = (site.options::<UnpackOptions>(), site.node.outputs.len());
+    let options = site.options::<UnpackOptions>();
+    let count = site.node.outputs.len();
     kernel(move |inputs, pool| {
         let input = inputs.get(0)?;
         let mut shape = Shape::from(input.shape());
@@ -144,7 +146,8 @@ fn split(site: &Site) -> Result<Kernel> {
 fn split_v(site: &Site) -> Result<Kernel> {
     let count = site.node.outputs.len();
     kernel(move |inputs, pool| {
-        let (input, sizes) = (inputs.get(0)?, per_axis(inputs.get(1)?, count)?);
+        let input = inputs.get(0)?;
+        let sizes = per_axis(inputs.get(1)?, count)?;
         let along = axis(scalar(inputs.get(2)?)?, input.shape().len())?;
         let known = |&size: &i64| if size == -1 { Ok(0) } else { length(size) };
         let mut lengths: Vec<usize> = sizes.iter().map(known).collect::<Result<_>>()?;
@@ -156,7 +159,8 @@ fn split_v(site: &Site) -> Result<Kernel> {
 }
 
 fn cut(input: &Tensor, along: usize, lengths: &[usize], pool: &mut Pool) -> Result<Outputs> {
-    let (len, total) = (input.shape()[along], lengths.iter().sum::<usize>());
+    let len = input.shape()[along];
+    let total = lengths.iter().sum::<usize>();
     ensure!(total == len, "its {} parts come to {total} of an axis of {len}", lengths.len());
     let mut end = 0;
     let part = |&len: &usize| {

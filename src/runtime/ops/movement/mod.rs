@@ -47,7 +47,8 @@ fn rank_limits(site: &Site, limits: &[(Backends, usize)]) -> Vec<Violation> {
 
 /// An axis as files give it, where negative ones count from the end.
 pub(super) fn axis(index: impl Into<i64>, rank: usize) -> Result<usize> {
-    let (index, count) = (index.into(), rank as i64);
+    let index = index.into();
+    let count = rank as i64;
     ensure!((-count..count).contains(&index), "there is no axis {index} among {rank}");
     Ok(index.rem_euclid(count) as usize)
 }
@@ -98,7 +99,8 @@ pub(super) fn integer_tensor(
         matches!(dtype, T::INT8 | T::INT16 | T::INT32 | T::INT64),
         "{dtype} is not a signed integer type"
     );
-    let (size, mut tensor) = (element_size(dtype)?, pool.zeros(dtype, shape)?);
+    let size = element_size(dtype)?;
+    let mut tensor = pool.zeros(dtype, shape)?;
     for (element, value) in tensor.bytes_mut().chunks_exact_mut(size).zip(values) {
         element.copy_from_slice(&value.to_le_bytes()[..size]);
     }
@@ -133,7 +135,8 @@ fn bytewise(
 /// The elements that `view` sees of `source`, in a tensor of `shape`, which holds as many.
 fn read_as(source: &Tensor, view: &Layout, shape: &[usize], pool: &mut Pool) -> Result<Tensor> {
     bytewise(source, pool, &|source, pool| {
-        let (size, all) = (element_size(source.dtype())?, Layout::dense(view.shape()));
+        let size = element_size(source.dtype())?;
+        let all = Layout::dense(view.shape());
         let mut target = pool.tensor(source.dtype(), shape)?;
         strided::copy(size, source.bytes(), view, target.bytes_mut(), &all);
         Ok(target)
@@ -148,7 +151,8 @@ fn read(source: &Tensor, view: &Layout, pool: &mut Pool) -> Result<Tensor> {
 /// Copies what `view` sees of `source` to `place` in `target`.
 fn write(source: &Tensor, view: &Layout, target: &mut Tensor, place: &Layout) -> Result<()> {
     same_type(source, target)?;
-    let (found, expected) = (view.shape(), place.shape());
+    let found = view.shape();
+    let expected = place.shape();
     ensure!(found == expected, "an operand has the shape {found:?}, not {expected:?}");
     strided::copy(element_size(source.dtype())?, source.bytes(), view, target.bytes_mut(), place);
     Ok(())

@@ -51,7 +51,8 @@ pub(super) fn padded(
 ) -> Result<Tensor> {
     let axes = input.shape().iter().zip(margins);
     let shape: Shape = axes.clone().map(|(len, [before, after])| before + len + after).collect();
-    let (mut output, mut inside) = (pool.tensor(input.dtype(), &shape)?, Layout::dense(&shape));
+    let mut output = pool.tensor(input.dtype(), &shape)?;
+    let mut inside = Layout::dense(&shape);
     for (axis, (&len, &[before, after])) in axes.enumerate() {
         fill(value, &mut output, &inside.clone().narrowed(axis, 0, before)?)?;
         fill(value, &mut output, &inside.clone().narrowed(axis, before + len, after)?)?;
@@ -113,7 +114,8 @@ fn spread(input: &Tensor, axes: &[Spread], value: &Tensor, pool: &mut Pool) -> R
     };
     let shape: Shape = input.shape().iter().zip(axes).map(new_length).collect::<Result<_>>()?;
     let mut output = filled(value, &shape, pool)?;
-    let (mut view, mut place) = (whole(input), whole(&output));
+    let mut view = whole(input);
+    let mut place = whole(&output);
     for (axis, &Spread { before, after, step }) in axes.iter().enumerate() {
         let cropped = |margin: i64| (margin.min(0).unsigned_abs() as usize).div_ceil(step);
         let count = input.shape()[axis].saturating_sub(cropped(before));

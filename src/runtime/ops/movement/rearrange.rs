@@ -81,7 +81,8 @@ fn broadcast_to(_: &Site) -> Result<Kernel> {
 fn tile(_: &Site) -> Result<Kernel> {
     single(|inputs, pool| {
         let input = inputs.get(0)?;
-        let (mut view, mut shape) = (whole(input), Shape::from(input.shape()));
+        let mut view = whole(input);
+        let mut shape = Shape::from(input.shape());
         for (axis, times) in per_axis(inputs.get(1)?, shape.len())?.into_iter().enumerate() {
             view = view.repeated(2 * axis, length(times)?);
             shape[axis] *= length(times)?;
@@ -135,11 +136,13 @@ fn space_to_batch(site: &Site) -> Result<Kernel> {
     single(move |inputs, pool| {
         let input = inputs.get(0)?;
         let blocks = blocks(inputs.get(1)?, input)?;
-        let (rank, spatial) = (input.shape().len(), blocks.len());
+        let rank = input.shape().len();
+        let spatial = blocks.len();
         let mut all_margins = vec![[0, 0]; rank];
         all_margins[1..=spatial].copy_from_slice(&margins(inputs.get(2)?, spatial)?);
         let padded = padded(input, &all_margins, &zero, pool)?;
-        let (mut view, mut shape) = (whole(&padded), Shape::from(padded.shape()));
+        let mut view = whole(&padded);
+        let mut shape = Shape::from(padded.shape());
         for (index, &block) in blocks.iter().enumerate() {
             view = view.split(1 + 2 * index, block)?;
             shape[1 + index] /= block;
@@ -160,8 +163,10 @@ fn batch_to_space(_: &Site) -> Result<Kernel> {
     single(|inputs, pool| {
         let input = inputs.get(0)?;
         let blocks = blocks(inputs.get(1)?, input)?;
-        let (rank, spatial) = (input.shape().len(), blocks.len());
-        let (mut view, mut shape) = (whole(input), Shape::from(input.shape()));
+        let rank = input.shape().len();
+        let spatial = blocks.len();
+        let mut view = whole(input);
+        let mut shape = Shape::from(input.shape());
         ensure!(
             shape[0].is_multiple_of(element_count(&blocks)),
             "a batch of {} does not make blocks of {blocks:?}",
@@ -207,10 +212,12 @@ fn reverse_sequence(site: &Site) -> Result<Kernel> {
     single(move |inputs, pool| {
         let input = inputs.get(0)?;
         let rank = input.shape().len();
-        let (time, batch) = (axis(options.seq_dim, rank)?, axis(options.batch_dim, rank)?);
+        let time = axis(options.seq_dim, rank)?;
+        let batch = axis(options.batch_dim, rank)?;
         let mut output = pool.copy(input)?;
         for (item, len) in per_axis(inputs.get(1)?, input.shape()[batch])?.into_iter().enumerate() {
-            let (sequence, count) = (whole(input).narrowed(batch, item, 1)?, length(len)?);
+            let sequence = whole(input).narrowed(batch, item, 1)?;
+            let count = length(len)?;
             let backwards = sequence.clone().stepped(time, len - 1, count, -1)?;
             write(input, &backwards, &mut output, &sequence.narrowed(time, 0, count)?)?;
         }

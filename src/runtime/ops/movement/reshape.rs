@@ -76,7 +76,8 @@ fn bitcast(site: &Site) -> Result<Kernel> {
     let dtype = site.output(0)?.dtype;
     single(move |inputs, pool| {
         let input = inputs.get(0)?;
-        let (old, new) = (super::element_size(input.dtype())?, super::element_size(dtype)?);
+        let old = super::element_size(input.dtype())?;
+        let new = super::element_size(dtype)?;
         let mut shape = Shape::from(input.shape());
         if old > new {
             shape.push(old / new);

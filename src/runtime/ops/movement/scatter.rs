@@ -112,7 +112,8 @@ impl Combine {
         target: &mut Tensor,
     ) -> Result<()> {
         same_type(source, target)?;
-        let (merge, run) = (self.merge(source.dtype())?, source.dtype().bytes_for(&[row])?);
+        let merge = self.merge(source.dtype())?;
+        let run = source.dtype().bytes_for(&[row])?;
         for (source, row) in source.bytes().chunks(run.max(1)).zip(rows) {
             if let Some(row) = row {
                 merge(&mut target.bytes_mut()[row * run..][..run], source);
@@ -136,7 +137,8 @@ fn scatter_nd(_: &Site) -> Result<Kernel> {
 fn sparse_to_dense(_: &Site) -> Result<Kernel> {
     single(|inputs, pool| {
         let mut output = filled(inputs.get(3)?, &lengths(inputs.get(1)?)?, pool)?;
-        let (indices, rank) = (pool.copy(inputs.get(0)?)?, output.shape().len());
+        let indices = pool.copy(inputs.get(0)?)?;
+        let rank = output.shape().len();
         let count = indices.shape().first().copied().unwrap_or(1);
         let rows = Addresses::new(&indices.reshaped(&[count, rank])?, output.shape())?.rows;
         let values = match inputs.get(2)? {
@@ -151,7 +153,8 @@ fn sparse_to_dense(_: &Site) -> Result<Kernel> {
 /// Without a third input, the largest id gives the number of segments. Negative ids are dropped.
 fn segments(combine: Combine) -> Result<Kernel> {
     single(move |inputs, pool| {
-        let (data, ids) = (inputs.get(0)?, inputs.get(1)?);
+        let data = inputs.get(0)?;
+        let ids = inputs.get(1)?;
         let row = data.shape().strip_prefix(ids.shape());
         let row =
             row.ok_or_else(|| invalid!("the ids {ids:?} do not label the rows of {data:?}"))?;

@@ -58,7 +58,8 @@ fn slice(_: &Site) -> Result<Kernel> {
 fn strided_slice(site: &Site) -> Result<Kernel> {
     let options: StridedSliceOptions = site.options();
     single(move |inputs, pool| {
-        let (input, begins) = (inputs.get(0)?, integers(inputs.get(1)?)?);
+        let input = inputs.get(0)?;
+        let begins = integers(inputs.get(1)?)?;
         let ends = per_axis(inputs.get(2)?, begins.len())?;
         let steps = per_axis(inputs.get(3)?, begins.len())?;
         let (view, shape) = subscript(input.shape(), &options, [&begins, &ends, &steps])?;
@@ -77,8 +78,10 @@ fn subscript(
     let uses_axis = |&entry: &usize| !has(options.ellipsis_mask | options.new_axis_mask, entry);
     let used = (0..begins.len()).filter(uses_axis).count();
     ensure!(used <= old.len(), "it slices {used} axes of the shape {old:?}");
-    let (mut view, mut shape) = (Layout::dense(old), Shape::new());
-    let (mut axis, mut unnamed) = (0, old.len() - used);
+    let mut view = Layout::dense(old);
+    let mut shape = Shape::new();
+    let mut axis = 0;
+    let mut unnamed = old.len() - used;
     for (entry, &step) in steps.iter().enumerate() {
         if has(options.ellipsis_mask, entry) {
             shape.extend_from_slice(&old[axis..][..unnamed]);
@@ -117,7 +120,8 @@ fn subscript(
 fn dynamic_update_slice(_: &Site) -> Result<Kernel> {
     single(|inputs, pool| {
         let mut output = inputs.take(0, pool)?;
-        let (update, rank) = (inputs.get(1)?, output.shape().len());
+        let update = inputs.get(1)?;
+        let rank = output.shape().len();
         ensure!(update.shape().len() == rank, "{update:?} cannot update {output:?}");
         let mut place = whole(&output);
         for (axis, start) in per_axis(inputs.get(2)?, rank)?.into_iter().enumerate() {

@@ -93,12 +93,14 @@ fn gather(site: &Site) -> Result<Kernel> {
     let window: Shape =
         options.slice_sizes.iter().map(|&len| length(len)).collect::<Result<_>>()?;
     single(move |inputs, pool| {
-        let (table, rank) = (inputs.get(0)?, window.len());
+        let table = inputs.get(0)?;
+        let rank = window.len();
         ensure!(table.shape().len() == rank, "{table:?} has no windows of shape {window:?}");
         let starts =
             Starts::new(inputs.get(1)?, options.index_vector_dim, &options.start_index_map, rank)?;
         let mut windows = pool.tensor(table.dtype(), &[&starts.batch[..], &window].concat())?;
-        let (size, all) = (element_size(table.dtype())?, Layout::dense(&window));
+        let size = element_size(table.dtype())?;
+        let all = Layout::dense(&window);
         let run = size.saturating_mul(element_count(&window)).max(1);
         for (target, start) in windows.bytes_mut().chunks_mut(run).zip(starts.iter(rank)) {
             let mut view = whole(table);
@@ -112,8 +114,8 @@ fn gather(site: &Site) -> Result<Kernel> {
         let collapsed = axes(&options.collapsed_slice_dims, rank)?;
         let mut shape = starts.batch;
         shape.extend((0..rank).filter(|axis| !collapsed.contains(axis)).map(|axis| window[axis]));
-        let (windows, order) =
-            (windows.reshaped(&shape)?, windows_last(&options.offset_dims, shape.len())?);
+        let windows = windows.reshaped(&shape)?;
+        let order = windows_last(&options.offset_dims, shape.len())?;
         let inverse = (0..order.len()).filter_map(|axis| order.iter().position(|&a| a == axis));
         read(&windows, &whole(&windows).permuted(&inverse.collect::<Shape>())?, pool)
     })
@@ -130,7 +132,9 @@ pub fn stablehlo_scatter(
         return Err(invalid!("its options are missing"));
     };
     let mut output = inputs.take(0, pool)?;
-    let (indices, updates, rank) = (inputs.get(1)?, inputs.get(2)?, output.shape().len());
+    let indices = inputs.get(1)?;
+    let updates = inputs.get(2)?;
+    let rank = output.shape().len();
     same_type(&output, updates)?;
     let map = &options.scatter_dims_to_operand_dims;
     let starts = Starts::new(indices, options.index_vector_dim, map, rank)?;
@@ -142,18 +146,22 @@ pub fn stablehlo_scatter(
     let len = |axis| if inserted.contains(&axis) { Some(1) } else { lens.next().copied() };
     let window: Shape = (0..rank).map(len).collect::<Option<_>>().ok_or_else(misfit)?;
     let shape = [&[element_count(&starts.batch)], &window[..]].concat();
-    let (windows, merge) = (windows.reshaped(&shape)?, combine_of(body)?.merge(output.dtype())?);
+    let windows = windows.reshaped(&shape)?;
+    let merge = combine_of(body)?.merge(output.dtype())?;
 
     for (index, start) in starts.iter(rank).enumerate() {
-        let (mut view, mut place) = (whole(&windows).narrowed(0, index, 1)?, whole(&output));
+        let mut view = whole(&windows).narrowed(0, index, 1)?;
+        let mut place = whole(&output);
         for (axis, start) in start {
             let inside = |at: i64| at.clamp(0, output.shape()[axis] as i64);
-            let (first, end) = (inside(start), inside(start.saturating_add(window[axis] as i64)));
+            let first = inside(start);
+            let end = inside(start.saturating_add(window[axis] as i64));
             view =
                 view.stepped(axis + 1, first.saturating_sub(start), (end - first) as usize, 1)?;
             place = place.stepped(axis, first, (end - first) as usize, 1)?;
         }
-        let (mut part, update) = (read(&output, &place, pool)?, read(&windows, &view, pool)?);
+        let mut part = read(&output, &place, pool)?;
+        let update = read(&windows, &view, pool)?;
         merge(part.bytes_mut(), update.bytes());
         write(&part, &whole(&part), &mut output, &place)?;
         [part, update].into_iter().for_each(|tensor| pool.recycle(tensor));
@@ -174,17 +182,23 @@ fn reduce_window(site: &Site) -> Result<Kernel> {
         other => return Err(unsupported!("it reduces by {other}")),
     };
     single(move |inputs, pool| {
-        let (input, initial) = (inputs.get(0)?, inputs.get(1)?);
+        let input = inputs.get(0)?;
+        let initial = inputs.get(1)?;
         same_type(input, initial)?;
         let numbers = |position| per_axis(inputs.get(position)?, input.shape().len());
-        let (taps, strides, dilations) = (numbers(2)?, numbers(3)?, numbers(4)?);
+        let taps = numbers(2)?;
+        let strides = numbers(3)?;
+        let dilations = numbers(4)?;
         let slide = |(axis, &len): (usize, &usize)| {
-            let (taps, stride, dilation) = (taps[axis], strides[axis], dilations[axis]);
+            let taps = taps[axis];
+            let stride = strides[axis];
+            let dilation = dilations[axis];
             Slide { len, spread: 1, padding: [0, 0], taps, dilation, stride }
         };
         let window = DilatedWindow::new(input.shape().iter().enumerate().map(slide).collect())?;
         let mut output = filled(initial, &window.output_shape(), pool)?;
-        let (mut under, merge) = (pool.copy(&output)?, combine.merge(input.dtype())?);
+        let mut under = pool.copy(&output)?;
+        let merge = combine.merge(input.dtype())?;
         for tap in 0..if output.is_empty() { 0 } else { window.taps() } {
             window.read(tap, input.bytes(), initial.bytes(), under.bytes_mut());
             merge(output.bytes_mut(), under.bytes());

@@ -14,7 +14,8 @@ use crate::support::error::{Result, ensure, unsupported};
 /// What keeps any recurrent node in float, given the positions of its data.
 pub fn refusals(site: &Site, data: &[usize]) -> Vec<Violation> {
     let operands = (0..site.node.inputs.len()).filter(|position| !data.contains(position));
-    let (mut computed, mut shared) = (false, false);
+    let mut computed = false;
+    let mut shared = false;
     for id in operands.filter_map(|position| site.node.input(position)) {
         let value = &site.graph[id];
         computed |= !value.is_constant() && !value.is_variable && value.len() > 0;

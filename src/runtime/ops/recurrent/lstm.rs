@@ -133,7 +133,8 @@ fn bidirectional(site: &Site) -> Result<Kernel> {
 }
 
 fn direction(weights: &Weights, at: &Positions, backwards: bool) -> Result<Direction<f32>> {
-    let ([inputs, cells, outputs], options) = (at.widths(weights)?, weights.node.options);
+    let [inputs, cells, outputs] = at.widths(weights)?;
+    let options = weights.node.options;
     let (input, extra) = match at.extra(1) {
         Some(extra) => sequence::ports(weights, backwards, SECOND_INPUT, [at.input(1), extra])?,
         None => (Port { position: 0, width: inputs }, None),

@@ -32,8 +32,10 @@ fn clipped(most: f32, scale: f32, codes: Codes) -> Codes {
 }
 
 pub(super) fn direction(weights: &Weights) -> Result<Direction<i16>> {
-    let (node, [inputs, cells, outputs]) = (weights.node, AT.widths(weights)?);
-    let (hidden, memory_scale) = (node.affine(AT.hidden)?, node.scale(AT.memory())?);
+    let node = weights.node;
+    let [inputs, cells, outputs] = AT.widths(weights)?;
+    let hidden = node.affine(AT.hidden)?;
+    let memory_scale = node.scale(AT.memory())?;
     let memory_fraction = memory_fraction(memory_scale).ok_or_else(|| {
         invalid!(
             "its cell state has the scale {memory_scale}, not a power of two from 2^-15 to 2^-9"
@@ -41,7 +43,8 @@ pub(super) fn direction(weights: &Weights) -> Result<Direction<i16>> {
     })?;
     // Only TFLite Micro has a kernel for int16 data.
     let micro = node.rounding == Rounding::Micro || node.output.dtype == TensorType::INT16;
-    let (mut unprojected, mut codes) = (hidden, centred_codes(node.input(AT.hidden)?)?);
+    let mut unprojected = hidden;
+    let mut codes = centred_codes(node.input(AT.hidden)?)?;
     let mut projection = None;
     if weights.has(AT.projection()) {
         let centre = |codes: Codes, Affine { zero_point, .. }| Codes {
@@ -50,8 +53,8 @@ pub(super) fn direction(weights: &Weights) -> Result<Direction<i16>> {
         };
         unprojected = node.intermediate(UNPROJECTED)?;
         codes = centre(Codes::INT8, unprojected);
-        let (matrix, scales) =
-            ((AT.projection(), [outputs, cells]), [unprojected.scale, hidden.scale]);
+        let matrix = (AT.projection(), [outputs, cells]);
+        let scales = [unprojected.scale, hidden.scale];
         projection = Some((
             weights.dense(matrix, Some(AT.projection_bias()), scales)?,
             centre(clipped(node.options.projection_clip, hidden.scale, Codes::INT8), hidden),
@@ -78,7 +81,8 @@ pub(super) fn direction(weights: &Weights) -> Result<Direction<i16>> {
 }
 
 fn gate(weights: &Weights, index: usize) -> Result<Gate> {
-    let (node, [inputs, cells, outputs]) = (weights.node, AT.widths(weights)?);
+    let node = weights.node;
+    let [inputs, cells, outputs] = AT.widths(weights)?;
     let norm = weights.optional(AT.norm(index), |position| {
         let scale = node.scale(position)?;
         Ok(Norm {
@@ -97,8 +101,8 @@ fn gate(weights: &Weights, index: usize) -> Result<Gate> {
         let multiplier = Multiplier::new(ratio.into());
         Ok(Peephole { weights: weights.codes(position, &[cells])?, multiplier })
     })?;
-    let (input, feedback) =
-        ((AT.input(index), [cells, inputs]), (AT.feedback(index), [cells, outputs]));
+    let input = (AT.input(index), [cells, inputs]);
+    let feedback = (AT.feedback(index), [cells, outputs]);
     Ok(Gate {
         input: weights.dense(input, bias, [node.scale(0)?, scale])?,
         feedback: weights.dense(feedback, None, [node.scale(AT.hidden)?, scale])?,
@@ -113,8 +117,10 @@ pub(super) fn lower(
     ranges: &dyn Fn(ValueId) -> Option<Range>,
 ) -> Result<()> {
     let site = lowering.site();
-    let (input, output) = (site.input_affine(0)?, site.output_affine(0)?);
-    let (dtype, cell_clip) = (site.output(0)?.dtype, super::Options::of(&site).cell_clip);
+    let input = site.input_affine(0)?;
+    let output = site.output_affine(0)?;
+    let dtype = site.output(0)?.dtype;
+    let cell_clip = super::Options::of(&site).cell_clip;
     let bias_type = if dtype == TensorType::INT16 { TensorType::INT64 } else { TensorType::INT32 };
     for gate in 0..4 {
         lowering.dense(AT.input(gate), AT.bias(gate), input.scale, bias_type)?;
@@ -151,7 +157,8 @@ pub(super) fn lower(
 
 pub(super) fn violations(site: &Site) -> Vec<Violation> {
     let affine = |position| site.optional_input(position).and_then(Value::affine);
-    let (hidden, intermediates) = (affine(AT.hidden), &site.node.intermediates);
+    let hidden = affine(AT.hidden);
+    let intermediates = &site.node.intermediates;
     if intermediates.len() == 12 {
         return Vec::new();
     }

@@ -80,7 +80,8 @@ pub fn prepare<T: Number>(
         data_positions.contains(&position) || value.is_none_or(|v| v.is_constant() || v.is_variable)
     };
     let fixed_weights = (0..site.node.inputs.len()).all(is_fixed);
-    let (node, cache) = (Declared::new(site)?, OnceLock::new());
+    let node = Declared::new(site)?;
+    let cache = OnceLock::new();
     kernel(move |inputs, pool| {
         let build = || build(&Weights { node: &node, inputs });
         match fixed_weights {
@@ -162,7 +163,9 @@ fn run<T: Number>(
     inputs: &Inputs,
     pool: &mut Pool,
 ) -> Result<Outputs> {
-    let (mut outputs, mut states, mut histories) = (Outputs::new(), Vec::new(), Vec::new());
+    let mut outputs = Outputs::new();
+    let mut states = Vec::new();
+    let mut histories = Vec::new();
     for (index, direction) in directions.iter().enumerate() {
         let pass = direction.run(index == 1, node, inputs, pool)?;
         outputs.push(pass.output);
@@ -190,8 +193,8 @@ impl<T: Number> Direction<T> {
         let mut shape = Shape::from(inputs.get(self.input.position)?.shape());
         let time = Timeline::new(&shape, node.options.time_major)?;
         let load = |port, rows| Rows::<T>::load(port, rows, node, inputs);
-        let (mut input, mut extra) =
-            (load(Some(self.input), time.rows())?, load(self.extra, time.rows())?);
+        let mut input = load(Some(self.input), time.rows())?;
+        let mut extra = load(self.extra, time.rows())?;
         let hidden_port = self.hidden.map(|position| Port { position, width: self.width });
         let mut hidden = load(hidden_port, time.sequences)?;
         let mut memory = load(self.memory, time.sequences)?;
@@ -199,7 +202,8 @@ impl<T: Number> Direction<T> {
         *shape.last_mut().expect("a timeline has axes") = self.width;
         let mut output = pool.tensor(T::TYPE, &shape)?;
         let mut history = pool.tensor(T::TYPE, &[time.rows(), memory.width])?;
-        let (outputs, memories) = (output.cast_mut::<T>(), history.cast_mut::<T>());
+        let outputs = output.cast_mut::<T>();
+        let memories = history.cast_mut::<T>();
         let mut scratch = Vec::new();
         for sequence in 0..time.sequences {
             for step in 0..time.steps {
@@ -208,7 +212,8 @@ impl<T: Number> Direction<T> {
                 let carried = hidden.row(sequence);
                 result[..carried.len()].copy_from_slice(carried);
                 let memory = memory.row(sequence);
-                let (input, extra) = (&*input.row(row), &*extra.row(row));
+                let input = &*input.row(row);
+                let extra = &*extra.row(row);
                 self.cell.step(Step {
                     input,
                     extra,

@@ -34,7 +34,8 @@ pub const OPERATORS: &[Descriptor] = &[Descriptor::new(Op::SVDF, prepare)
 
 /// Integer kernels apply no activation. The output's range does a RELU's work.
 fn limits(site: &Site, compute: Compute) -> Vec<Violation> {
-    let (integer, activation) = (compute.is_integer(), Options::of(site).activation);
+    let integer = compute.is_integer();
+    let activation = Options::of(site).activation;
     Violation::among([
         (compute == Compute::Dynamic, Backends::MICRO, "it has integer weights and float data"),
         (integer && activation != Activation::RELU, Backends::LITERT, "its activation is not RELU"),
@@ -69,7 +70,8 @@ struct Sizes {
 
 impl Sizes {
     fn of(weights: &Weights) -> Result<Self> {
-        let ([filters, inputs], [_, depth]) = (weights.size(FEATURES)?, weights.size(TIME)?);
+        let [filters, inputs] = weights.size(FEATURES)?;
+        let [_, depth] = weights.size(TIME)?;
         let rank = weights.node.options.rank.max(0) as usize;
         ensure!(
             filters.is_multiple_of(rank),
@@ -104,7 +106,8 @@ fn float_direction(weights: &Weights) -> Result<Vec<Direction<f32>>> {
 
 fn integer_direction(weights: &Weights) -> Result<Vec<Direction<i16>>> {
     let sizes @ Sizes { inputs, filters, depth, rank, units } = Sizes::of(weights)?;
-    let (node, memory_scale) = (weights.node, weights.node.scale(MEMORY)?);
+    let node = weights.node;
+    let memory_scale = weights.node.scale(MEMORY)?;
     let ratio = memory_scale * node.scale(TIME)? / sound_affine(&node.output)?.scale;
     let multiplier = Multiplier::new(ratio.into());
     Ok(sizes.directions(integer::Svdf {

@@ -23,9 +23,12 @@ impl Observer for Ranges {
 
 /// The real values of the first output over a few seeded samples, and the range of every value.
 fn run(model: &Model) -> (Vec<f32>, Vec<Range>) {
-    let (graph, program) = (&model.graphs[0], Program::new(model, Rounding::Reference));
-    let (mut random, mut worker) = (fastrand::Rng::with_seed(1), Worker::default());
-    let (mut results, mut ranges) = (Vec::new(), Ranges(vec![Range::ZERO; graph.value_count()]));
+    let graph = &model.graphs[0];
+    let program = Program::new(model, Rounding::Reference);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut worker = Worker::default();
+    let mut results = Vec::new();
+    let mut ranges = Ranges(vec![Range::ZERO; graph.value_count()]);
     for _ in 0..8 {
         let input = |&id: &ValueId| {
             let value = &graph[id];
