@@ -74,7 +74,7 @@ pub use data::{Data, ImageOptions, InputKey, Normalization, Resize};
 pub use model::numeric::{Affine, Range};
 pub use model::schema::TensorType;
 pub use model::tensor::{Element, Tensor};
-pub use runtime::ops::WeightType;
+pub use runtime::ops::{Effect, WeightType};
 pub use runtime::target::{Rounding, Target};
 pub use support::error::{Error, ErrorKind, Printable, Result};
 pub use support::output::{check_output_path, write_atomically};

@@ -113,7 +113,9 @@ impl Console {
 
     /// Prints remarks that `--quiet` hides.
     pub fn notices(&self, notices: &[String]) {
-        notices.iter().filter(|_| !self.args.quiet).for_each(|notice| self.remark("note", notice));
+        if !self.args.quiet {
+            notices.iter().for_each(|notice| self.remark("note", notice));
+        }
     }
 
     /// Prints a remark that `--quiet` does not hide.

@@ -14,7 +14,7 @@ use crate::support::error::{Result, ensure, invalid, unsupported};
 impl Slot {
     /// The scale of `sample`, if it holds this input's own codes and not real numbers.
     pub fn codes_in(&self, sample: &Tensor) -> Option<Affine> {
-        self.affine.filter(|_| sample.dtype() == self.dtype)
+        if sample.dtype() == self.dtype { self.affine } else { None }
     }
 
     /// `sample` in this input's type. It holds real numbers, or codes with the parameters `coded`.

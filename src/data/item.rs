@@ -37,7 +37,7 @@ impl Format {
     /// For pipes, and other files without a telling name.
     pub fn by_contents(bytes: &[u8]) -> Option<Self> {
         let starts = |magic: &[u8]| bytes.starts_with(magic);
-        let riff = bytes.get(8..12).filter(|_| starts(b"RIFF"));
+        let riff = if starts(b"RIFF") { bytes.get(8..12) } else { None };
         let is_text = |byte: &u8| !byte.is_ascii_control() || byte.is_ascii_whitespace();
         if starts(npy::MAGIC) || starts(b"PK") {
             Some(Self::NumPy)

@@ -42,9 +42,11 @@ fn from_tensor(tensor: &Tensor) -> Result<Vec<usize>> {
     let label = |row: &[i64]| match row {
         &[label] => usize::try_from(label).map_err(|_| invalid!("the label {label} is negative")),
         _ => {
-            let hot = row.iter().position(|&x| x == 1);
-            hot.filter(|_| row.iter().filter(|&&x| x != 0).count() == 1)
-                .ok_or_else(|| invalid!("{tensor:?} is neither class numbers nor one-hot rows"))
+            let is_single = row.iter().filter(|&&x| x != 0).count() == 1;
+            match row.iter().position(|&x| x == 1) {
+                Some(hot) if is_single => Ok(hot),
+                _ => Err(invalid!("{tensor:?} is neither class numbers nor one-hot rows")),
+            }
         }
     };
     let width = tensor.shape().iter().skip(1).next_back().map_or(1, |&width| width.max(1));

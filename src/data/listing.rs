@@ -27,9 +27,10 @@ pub fn list(key: &InputKey, path: &Path, notices: &mut Vec<String>) -> Result<Ve
     }
     let (format, files) = samples_in(path, notices)?;
     let listing = |file: &PathBuf| {
-        let mut steps = file.strip_prefix(path).unwrap_or(file).iter();
-        let folder = steps.next().filter(|_| steps.next().is_some());
-        let folder = folder.map(|name| name.to_string_lossy().into_owned());
+        let folder = match Vec::from_iter(file.strip_prefix(path).unwrap_or(file))[..] {
+            [folder, _, ..] => Some(folder.to_string_lossy().into_owned()),
+            _ => None,
+        };
         Ok(Listing { key: key.clone(), folder, items: items(file, format, None)? })
     };
     files.par_iter().map(listing).collect::<Vec<_>>().into_iter().collect()

@@ -87,7 +87,7 @@ impl Slot {
 
     /// What is done to pixel bytes, going by the user and then by the model's metadata.
     pub fn normalization(&self, images: &ImageOptions) -> Option<Normalization> {
-        images.normalize.or(self.normalization.filter(|_| !self.takes_bytes()))
+        if self.takes_bytes() { images.normalize } else { images.normalize.or(self.normalization) }
     }
 }
 

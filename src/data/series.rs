@@ -119,7 +119,7 @@ impl Series {
             true => Some(&*self.classes[row]),
             false => folders[self.locate(row).0].as_deref(),
         };
-        (0..self.len()).map(class).collect::<Option<_>>().filter(|_| self.batch == 1)
+        if self.batch == 1 { (0..self.len()).map(class).collect() } else { None }
     }
 
     fn locate(&self, row: usize) -> (usize, usize) {

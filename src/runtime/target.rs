@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::schema::TensorType;
+
 bitflags::bitflags! {
     /// A set of back ends.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -24,7 +26,8 @@ impl Backends {
     /// All three ways to run LiteRT on a CPU.
     pub const LITERT: Self = Self::REFERENCE.union(Self::BUILTIN).union(Self::XNNPACK);
     pub const CPU: Self = Self::LITERT.union(Self::MICRO);
-    pub const ALL: Self = Self::all();
+    /// Listed, so that a new back end does not claim every operator.
+    pub const ALL: Self = Self::CPU.union(Self::ETHOS_U);
 
     /// The members, as users know them.
     pub fn names(self) -> Vec<&'static str> {
@@ -52,17 +55,72 @@ pub enum Target {
     EthosU,
 }
 
-impl Target {
-    /// The back ends that must run every operator. What Vela leaves falls to TFLite Micro.
-    pub(crate) fn backends(self) -> Backends {
-        match self {
-            Self::Litert => Backends::LITERT,
-            Self::Micro | Self::EthosU => Backends::MICRO,
-        }
-    }
+/// All that the quantizer knows of a target. No other code asks which target it has.
+#[derive(Debug, PartialEq)]
+pub struct TargetProfile {
+    /// As messages name it.
+    pub name: &'static str,
+    /// The back ends that must compute every operator rightly.
+    pub kernels: Backends,
+    /// A back end that may leave operators to those, but must not fail on them.
+    pub accelerator: Backends,
+    pub rounding: Rounding,
+    /// Whether float operators are ruled out, unless the user keeps them.
+    pub is_integer_only: bool,
+    /// The default type of inputs and outputs.
+    pub borders: TensorType,
+    /// The narrowest weights that it takes.
+    pub least_weight_bits: u32,
+    /// Whether float operators can read weights that are stored in fewer bits.
+    pub expands_weights: bool,
+    /// Whether its fast path takes weights of under 8 bits in dense layers only.
+    pub prefers_dense_layers: bool,
+}
 
-    pub(crate) fn rounding(self) -> Rounding {
-        if self == Self::Litert { Rounding::Reference } else { Rounding::Micro }
+const LITERT: TargetProfile = TargetProfile {
+    name: "LiteRT",
+    kernels: Backends::LITERT,
+    accelerator: Backends::NONE,
+    rounding: Rounding::Reference,
+    is_integer_only: false,
+    borders: TensorType::FLOAT32,
+    least_weight_bits: 2,
+    expands_weights: true,
+    prefers_dense_layers: true,
+};
+
+const MICRO: TargetProfile = TargetProfile {
+    name: "TFLite Micro",
+    kernels: Backends::MICRO,
+    accelerator: Backends::NONE,
+    rounding: Rounding::Micro,
+    is_integer_only: true,
+    borders: TensorType::INT8,
+    least_weight_bits: 4,
+    expands_weights: false,
+    prefers_dense_layers: false,
+};
+
+/// What Vela leaves falls to TFLite Micro.
+const ETHOS_U: TargetProfile = TargetProfile {
+    name: "Ethos-U",
+    accelerator: Backends::ETHOS_U,
+    least_weight_bits: 8,
+    ..MICRO
+};
+
+impl TargetProfile {
+    /// The profile with the fewest kernels, whose rewrites include those of all others.
+    pub const STRICTEST: &Self = &MICRO;
+}
+
+impl Target {
+    pub(crate) fn profile(self) -> &'static TargetProfile {
+        match self {
+            Self::Litert => &LITERT,
+            Self::Micro => &MICRO,
+            Self::EthosU => &ETHOS_U,
+        }
     }
 }
 

@@ -3,12 +3,13 @@
 //! Descriptors know what each operator needs. Here are the rules that hold for all of them.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 
 use super::Breach;
 use crate::model::ir::{Graph, Model, Node, Value, ValueId};
 use crate::model::numeric::Affine;
 use crate::model::schema::{BuiltinOperator as Op, TensorType as T, VarHandleOptions};
-use crate::runtime::ops::{self, Compute, Descriptor, Scales, Site};
+use crate::runtime::ops::{self, Compute, Descriptor, Effect, Scales, Site, Violation};
 use crate::runtime::target::Backends as B;
 
 /// Where the reference resolver stops short of the versions that LiteRT's other kernels have.
@@ -39,21 +40,17 @@ pub fn breaches(model: &Model) -> Vec<Breach> {
             let handle = node.input(0).and_then(|handle| links.producer(handle));
             let agrees =
                 calls_agree(model, &site) && variables.agree(&site, handle.map(|id| &graph[id]));
-            found.add(!agrees, B::CPU, "a value changes its scale across a subgraph or variable");
-            all.extend(found.0.into_iter().map(|ops::Violation { hurts, reason }| Breach {
-                operator: node.kind(),
-                name: graph.name_of(node).to_owned(),
-                hurts,
-                reason,
-            }));
+            found.add_as(
+                Effect::Miscomputes,
+                !agrees,
+                B::CPU,
+                "a value changes its scale across a subgraph or variable",
+            );
+            let place = |found| Breach::new(node.kind(), graph.name_of(node), found);
+            all.extend(found.0.into_iter().map(place));
         }
     }
-    all.extend(of_the_file(model).0.into_iter().map(|ops::Violation { hurts, reason }| Breach {
-        operator: "the file".to_owned(),
-        name: String::new(),
-        hurts,
-        reason,
-    }));
+    all.extend(of_the_file(model).0.into_iter().map(|found| Breach::new("the file", "", found)));
     all
 }
 
@@ -73,18 +70,25 @@ fn of_the_file(model: &Model) -> Found {
 
 /// The breaches of one node, each once.
 #[derive(Default)]
-struct Found(Vec<ops::Violation>);
+struct Found(Vec<Violation>);
 
 impl Found {
-    fn add(&mut self, broken: bool, hurts: B, reason: impl std::fmt::Display) {
+    fn add(&mut self, broken: bool, hurts: B, reason: impl Display) {
+        self.add_as(Effect::Fails, broken, hurts, reason);
+    }
+
+    fn add_as(&mut self, effect: Effect, broken: bool, hurts: B, reason: impl Display) {
         if broken && !hurts.is_empty() {
-            let breach = ops::Violation::new(hurts, reason.to_string());
-            self.0.extend((!self.0.contains(&breach)).then_some(breach));
+            self.extend(vec![Violation { hurts, effect, reason: reason.to_string() }]);
         }
     }
 
-    fn extend(&mut self, breaches: Vec<ops::Violation>) {
-        breaches.into_iter().for_each(|breach| self.add(true, breach.hurts, breach.reason));
+    fn extend(&mut self, violations: Vec<Violation>) {
+        for violation in violations {
+            if !self.0.contains(&violation) {
+                self.0.push(violation);
+            }
+        }
     }
 
     fn tensors(&mut self, site: &Site) {
@@ -94,12 +98,13 @@ impl Found {
             self.add(is_packed, B::ETHOS_U, "Vela crashes on tensors of fewer than 8 bits");
             self.add(value.sparsity().is_some(), B::MICRO, "it reads a sparse tensor");
             let is_open = value.shape_signature.iter().skip(1).any(|&axis| axis == -1);
-            self.add(is_open, B::ETHOS_U, "its shapes are not static");
+            self.add_as(Effect::FallsBack, is_open, B::ETHOS_U, "its shapes are not static");
             // No kernel computes with a bias's scale, which may underflow.
             let is_bias = matches!(value.dtype, T::INT32 | T::INT64);
-            let Some(quantization) = value.quantization.as_ref().filter(|_| !is_bias) else {
+            if is_bias {
                 continue;
-            };
+            }
+            let Some(quantization) = &value.quantization else { continue };
             let Some(codes) = value.dtype.codes() else { continue };
             let is_unsound = quantization.scales.iter().any(|s| !s.is_normal() || *s < 0.0);
             let hurts = if value.is_constant() { B::XNNPACK | B::ETHOS_U } else { B::ALL };
@@ -155,7 +160,12 @@ impl Found {
             let name = dtype.to_string().to_lowercase();
             self.add(lacks, B::MICRO & runs, format_args!("there is no kernel for {name}"));
         }
-        self.add(!is_legacy, B::ETHOS_U - runs, "the NPU leaves it to the CPU");
+        self.add_as(
+            Effect::FallsBack,
+            !is_legacy,
+            B::ETHOS_U - runs,
+            "the NPU leaves it to the CPU",
+        );
     }
 
     /// What the scales and zero points of an integer operator must satisfy.
@@ -179,7 +189,8 @@ impl Found {
         match descriptor.scales {
             Scales::Selected | Scales::Averaged => {
                 let differ = affines.iter().any(|affine| *affine != output);
-                self.add(
+                self.add_as(
+                    Effect::Miscomputes,
                     differ,
                     B::ALL,
                     "it does not rescale, but its scales or zero points differ",

@@ -13,7 +13,7 @@ pub(crate) use cost::layers;
 
 use crate::model::ir::{Graph, Port};
 use crate::model::schema::TensorType;
-use crate::runtime::ops;
+use crate::runtime::ops::{self, Effect, Violation};
 use crate::runtime::target::Backends;
 use crate::support::error::Result;
 use crate::support::size::ByteSize;
@@ -121,13 +121,19 @@ pub struct Breach {
     pub name: String,
     #[serde(serialize_with = "by_name")]
     pub(crate) hurts: Backends,
+    /// What those back ends then do.
+    pub effect: Effect,
     /// What is wrong.
     pub reason: String,
 }
 
 impl Breach {
-    /// The back ends that refuse the operator or compute it wrongly. Ethos-U mostly just leaves it
-    /// to the CPU.
+    fn new(operator: impl Into<String>, name: &str, violation: Violation) -> Self {
+        let Violation { hurts, effect, reason } = violation;
+        Self { operator: operator.into(), name: name.to_owned(), hurts, effect, reason }
+    }
+
+    /// The back ends whose rule is broken.
     pub fn hurts(&self) -> Vec<&'static str> {
         self.hurts.names()
     }

@@ -28,7 +28,7 @@ impl Display for Inspection {
         }
         write!(f, "\n{table}")?;
         self.write_layers(f)?;
-        self.write_breaches(f)
+        self.write_violations(f)
     }
 }
 
@@ -56,7 +56,7 @@ impl Inspection {
         if layers.is_empty() { Ok(()) } else { write!(f, "\n{table}") }
     }
 
-    fn write_breaches(&self, f: &mut Formatter<'_>) -> fmt::Result {
+    fn write_violations(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match &self.runs_on[..] {
             [] => writeln!(f, "\nNo back end runs all of it correctly")?,
             names => writeln!(f, "\nRuns on: {}", names.join(", "))?,

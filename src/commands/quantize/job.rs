@@ -95,7 +95,7 @@ impl Job<'_> {
         )?;
 
         let evaluator = (!measured.is_empty()).then(|| {
-            Evaluator::new(&plain.model, measured.clone(), policy.target.rounding(), self.progress)
+            Evaluator::new(&plain.model, measured.clone(), policy.target.rounding, self.progress)
         });
         let evaluator = match evaluator.transpose() {
             // Noise may be no valid input for a model.
@@ -154,7 +154,7 @@ impl Job<'_> {
         };
         simplify(&mut model, how, &Store::default())?;
         let headroom = if options.is_static() {
-            legalize(&mut model, options.target, options.is_integer_only())?
+            legalize(&mut model, options.target.profile(), options.is_integer_only())?
         } else {
             BTreeMap::new()
         };

@@ -6,7 +6,7 @@ use crate::commands::options::Options;
 use crate::model::ir::Model;
 use crate::quantizer::plan::{Forms, Policy, Reason};
 use crate::runtime::ops;
-use crate::runtime::target::Target;
+
 use crate::support::error::{Result, ensure, unsupported};
 use crate::support::table::shortened;
 
@@ -25,10 +25,9 @@ pub fn check_plan(model: &Model, policy: &Policy, forms: &Forms, options: &Optio
     let mut faults = BTreeMap::<(String, Reason), Vec<String>>::new();
     for (id, graph) in model.graphs() {
         for (at, node) in graph.nodes() {
-            let is_absent = policy.target != Target::Litert
-                && ops::descriptor(node).is_some_and(|descriptor| {
-                    !(descriptor.float | descriptor.int8).contains(policy.target.backends())
-                });
+            let is_absent = ops::descriptor(node).is_some_and(|descriptor| {
+                !(descriptor.float | descriptor.int8).intersects(policy.target.kernels)
+            });
             let reason = match forms.get(&(id, at)) {
                 _ if is_absent => Some(Reason::Absent),
                 Some(choice) if !choice.form.compute.is_integer() => {

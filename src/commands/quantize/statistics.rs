@@ -14,7 +14,7 @@ use crate::model::tensor::{Store, map_file};
 use crate::quantizer::calibrate::file::{StatisticsFile, fingerprint};
 use crate::quantizer::calibrate::{Calibrator, Profile, Request, Statistics};
 use crate::quantizer::rewrite::{Simplification, legalize, runnable, simplify};
-use crate::runtime::target::Target;
+use crate::runtime::target::TargetProfile;
 use crate::support::error::{Context, Result, ensure};
 use crate::support::output::write_atomically;
 use crate::support::progress::Progress;
@@ -48,7 +48,7 @@ pub fn calibrate(file: &ModelFile, data: &Data, progress: &dyn Progress) -> Resu
         Simplification { least_bits: 0, float_lookups: false },
         &Store::default(),
     )?;
-    legalize(&mut model, Target::Micro, true)?;
+    legalize(&mut model, TargetProfile::STRICTEST, true)?;
     let mut notices = Vec::new();
     let mut warnings = Vec::new();
     let feeds = Vec::from_iter(feeds.iter().map(|feed| feed.screened(&mut notices, &mut warnings)));

@@ -138,7 +138,7 @@ impl Summary {
                 "no sample reached some operators, so their activations stay float".to_owned(),
             );
         }
-        let needed = options.target.backends()
+        let needed = options.target.profile().kernels
             - if has_blocks { Backends::REFERENCE } else { Backends::NONE };
         let breaches = crate::commands::inspect::breaches(&crate::tflite::import(&candidate.file)?);
         self.warnings.extend(breaches.iter().filter(|breach| breach.hurts.intersects(needed)).map(

@@ -254,7 +254,7 @@ pub fn rules_for(
     let mut written = HashSet::new();
     for (subject, form) in nodes.iter().filter(|(_, form)| *form != Form::FLOAT) {
         let key = (subject.operation, &subject.scope);
-        let position = subject.position.filter(|_| namesakes[&key].len() > 1);
+        let position = if namesakes[&key].len() > 1 { subject.position } else { None };
         if written.insert((key, position)) {
             let mut rule = Rule::new(&exactly(&subject.scope), &subject.operation.name(), *form);
             rule.position = position;

@@ -79,8 +79,9 @@ mod tests {
 
     fn table(builder: &mut FlatBufferBuilder, tag: Option<u8>, fields: &[(u16, Offset)]) -> Offset {
         let start = builder.start_table();
-        tag.into_iter()
-            .for_each(|tag| builder.push_slot_always(field_index_to_field_offset(0), tag));
+        if let Some(tag) = tag {
+            builder.push_slot_always(field_index_to_field_offset(0), tag);
+        }
         for &(slot, offset) in fields {
             builder.push_slot_always(field_index_to_field_offset(slot), offset);
         }

@@ -91,6 +91,13 @@ impl Node {
         fused_activation!(&mut self.options, table => &mut table.fused_activation_function)
     }
 
+    /// Does nothing to a node that cannot hold one.
+    pub fn set_activation(&mut self, activation: ActivationFunctionType) {
+        if let Some(slot) = self.activation_mut() {
+            *slot = activation;
+        }
+    }
+
     /// The subgraphs that the options name: condition before body, `then` before `else`.
     pub fn callees(&self) -> Vec<GraphId> {
         use {BuiltinOptions as A, BuiltinOptions2 as B};

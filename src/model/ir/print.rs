@@ -52,7 +52,7 @@ impl Display for Graph {
 impl Display for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?}", self.dtype, self.shape)?;
-        match (self.affine(), self.quantization.as_deref().filter(|_| self.is_quantized())) {
+        match (self.affine(), self.coding()) {
             (Some(affine), _) => write!(f, "<{}, {}>", affine.scale, affine.zero_point),
             (_, Some(quantization)) => match quantization.details {
                 Details::Blockwise { block_size, .. } => write!(f, "<blocks of {block_size}>"),

@@ -19,8 +19,7 @@ impl Graph {
         let value = &self[id];
         let mut real = Pool::default().tensor(TensorType::FLOAT32, tensor.shape())?;
         real.cast_mut().copy_from_slice(&tensor.to_f32()?);
-        let Some(quantization) = value.quantization.as_ref().filter(|_| value.is_quantized())
-        else {
+        let Some(quantization) = value.coding() else {
             return Ok(real);
         };
         let (run, scales, zero_points): (usize, Vec<f32>, Vec<f32>) = match quantization.details {

@@ -139,9 +139,14 @@ impl Value {
         self.rarities.as_ref()?.sparsity.as_ref()
     }
 
+    /// How the elements map to real numbers, if they are codes. Float weights may carry scales too.
+    pub fn coding(&self) -> Option<&Quantization> {
+        if self.is_quantized() { self.quantization.as_deref() } else { None }
+    }
+
     /// The scale and zero point of a value that is quantized as a whole.
     pub fn affine(&self) -> Option<Affine> {
-        let quantization = self.quantization.as_ref().filter(|_| self.is_quantized())?;
+        let quantization = self.coding()?;
         match (&quantization.scales[..], &quantization.zero_points[..]) {
             (&[scale], &[zero_point]) => Some(Affine::new(scale, zero_point as i32)),
             _ => None,

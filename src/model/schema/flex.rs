@@ -30,7 +30,10 @@ impl<'a> NumberMap<'a> {
 
 fn entries(bytes: &[u8]) -> Option<Vec<(&[u8], f64)>> {
     let word = |at: usize, width: usize| {
-        let word = bytes.get(at..at.checked_add(width)?).filter(|_| (1..=8).contains(&width))?;
+        if !(1..=8).contains(&width) {
+            return None;
+        }
+        let word = bytes.get(at..at.checked_add(width)?)?;
         Some(word.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)))
     };
     // Offsets point backwards.

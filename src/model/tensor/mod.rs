@@ -68,7 +68,7 @@ impl Tensor {
     /// A copy of `array`, in any memory order.
     pub fn from_array<T: Element>(array: ArrayViewD<T>) -> Result<Self> {
         let standard = array.as_standard_layout();
-        Self::new(array.shape(), standard.as_slice().unwrap_or_default())
+        Self::new(array.shape(), standard.as_slice().expect("standard layout"))
     }
 
     /// A view of the start of `bytes`; a copy only if they are misaligned.

@@ -109,6 +109,7 @@ impl Store {
                 buffer.as_mut()[at..at + piece.len()].copy_from_slice(piece);
                 at += piece.len();
             }
+            assert_eq!(at, len, "the pieces must come to the length given");
             return Ok(Bytes::from_owner(buffer).slice(..len));
         }
         // Pieces may be computed on the thread pool, so the lock cannot be held meanwhile.
@@ -117,16 +118,25 @@ impl Store {
         let append = || -> Result<Bytes> {
             let (mut file, start) =
                 spill.map_or_else(|| tempfile::tempfile().map(|file| (file, 0)), Ok)?;
+            let mut written = 0;
             for piece in pieces {
                 file.write_all(piece.as_ref())?;
+                written += piece.as_ref().len();
             }
+            assert_eq!(written, len, "the pieces must come to the length given");
             let padded = len.next_multiple_of(64);
             file.write_all(&[0; 64][..padded - len])?;
-            // SAFETY: the file has no name, and is only ever appended to.
+            // SAFETY: these bytes were just written, and the file has no name and only ever grows.
             let map = unsafe { MmapOptions::new().offset(start).len(len).map(&file)? };
             lock().spill = Some((file, start + padded as u64));
             Ok(Bytes::from_owner(map))
         };
         append().at(|| format!("a temporary file in {}", std::env::temp_dir().display()))
     }
+}
+
+#[test]
+#[should_panic(expected = "must come to the length")]
+fn bytes_that_were_never_written_are_not_mapped() {
+    drop(Store::default().keep(Store::HEAP_BUDGET + 1, [[0; 8]]));
 }

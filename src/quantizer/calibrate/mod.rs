@@ -76,10 +76,7 @@ impl Calibrator {
             if let (Some(view), Ok(activation)) =
                 (LayerView::of(&model[graph], stored), activation_bounds(stored.activation()))
             {
-                unfused[graph][node]
-                    .activation_mut()
-                    .into_iter()
-                    .for_each(|a| *a = Activation::NONE);
+                unfused[graph][node].set_activation(Activation::NONE);
                 taps.insert((graph, view.output), Tap { layer, rows: view.rows, activation });
             }
         }

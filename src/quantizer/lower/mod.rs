@@ -16,14 +16,14 @@ use crate::quantizer::plan::{Encodings, Forms};
 use crate::quantizer::rewrite::edit::{BufferKey, node, set_input, sibling, vector};
 use crate::quantizer::weights::Parameters;
 use crate::runtime::ops::{self, Compute, Form, Granularity, LayerKind, LayerView, WeightType};
-use crate::runtime::target::Target;
+use crate::runtime::target::TargetProfile;
 use crate::support::error::{Context, Result};
 use insert::insert_pairs;
 use requantize::requantize;
 
 #[derive(Clone, Copy)]
 pub struct Lowering<'a> {
-    pub target: Target,
+    pub target: &'static TargetProfile,
     pub forms: &'a Forms,
     pub encodings: &'a Encodings,
     pub parameters: &'a Parameters,
@@ -72,8 +72,8 @@ impl Lowering<'_> {
             }
             for position in 0..graph[at].outputs.len() {
                 let output = graph[at].outputs[position];
-                if let Some(quantize) =
-                    links.sole_reader(output).filter(|_| graph[output].is_float())
+                if graph[output].is_float()
+                    && let Some(quantize) = links.sole_reader(output)
                 {
                     graph[at].outputs[position] = graph[quantize].outputs[0];
                     absorbed.insert(quantize);
@@ -120,7 +120,9 @@ impl Lowering<'_> {
             return Ok(false);
         }
         let lower_state = ops::descriptor(&graph[at]).and_then(|descriptor| descriptor.lower_state);
-        if let Some(lower_state) = lower_state.filter(|_| form.compute != Compute::Float) {
+        if let Some(lower_state) = lower_state
+            && form.compute != Compute::Float
+        {
             lower_state(graph, at, form.compute, &|state| {
                 self.statistics.get(&(id, state)).map(Profile::range)
             })?;
@@ -136,7 +138,7 @@ impl Lowering<'_> {
             set_input(&mut graph[at], 2, zeros);
         }
         let is_sub_byte = form.weights.is_some_and(|(dtype, _)| dtype < WeightType::Int8);
-        if self.target == Target::Litert && is_sub_byte && form.compute == Compute::Int8 {
+        if self.target.prefers_dense_layers && is_sub_byte && form.compute == Compute::Int8 {
             pointwise_as_dense(graph, at, &view);
         }
         adapt_options(graph, at, form.compute);
@@ -189,7 +191,7 @@ fn pointwise_as_dense(graph: &mut Graph, at: NodeId, view: &LayerView) {
     let Conv2DOptions { stride_w, stride_h, fused_activation_function, .. } = graph[at].options();
     let is_pointwise = graph[at].code == Op::CONV_2D
         && (view.taps, view.groups, stride_w, stride_h) == (1, 1, 1, 1);
-    if let Some(weights) = graph[at].input(1).filter(|_| is_pointwise) {
+    if is_pointwise && let Some(weights) = graph[at].input(1) {
         let matrix = crate::model::ir::Value {
             shape: [view.rows, view.depth][..].into(),
             ..graph[weights].clone()
@@ -218,7 +220,7 @@ fn split_activation(graph: &mut Graph, at: NodeId) -> bool {
     let output = graph[at].outputs[0];
     let bare = sibling(graph, output, "_linear");
     graph[at].outputs[0] = bare;
-    graph[at].activation_mut().into_iter().for_each(|slot| *slot = Activation::NONE);
+    graph[at].set_activation(Activation::NONE);
     graph.order.push(at);
     graph.push(node(code, &[bare], output));
     true

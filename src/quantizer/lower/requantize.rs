@@ -29,12 +29,10 @@ pub fn requantize(graph: &mut Graph) -> Result<()> {
         if code == Op::DEQUANTIZE && is_activation(&graph[input]) && !graph[input].is_constant() {
             codes_of.insert(output, input);
         }
-        let Some(wanted) = graph[output]
-            .affine()
-            .filter(|_| code == Op::QUANTIZE && is_activation(&graph[output]))
-        else {
+        if code != Op::QUANTIZE || !is_activation(&graph[output]) {
             return Ok(true);
-        };
+        }
+        let Some(wanted) = graph[output].affine() else { return Ok(true) };
         let dtype = graph[output].dtype;
         input = codes_of.get(&input).copied().unwrap_or(input);
         input = by_way_of_int8(graph, input, output).unwrap_or(input);

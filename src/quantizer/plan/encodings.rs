@@ -14,7 +14,7 @@ use crate::model::schema::{BuiltinOperator as Op, SoftmaxOptions, TensorType};
 use crate::quantizer::calibrate::Statistics;
 use crate::runtime::interpreter::is_control_flow;
 use crate::runtime::kernels::lanes;
-use crate::runtime::ops::{self, Compute, Form, LayerView, Scales};
+use crate::runtime::ops::{self, Class, Compute, Form, LayerView, Scales};
 use crate::support::error::{Result, invalid};
 
 /// int16 has steps to spare for values that calibration did not see.
@@ -160,32 +160,41 @@ impl Encoder<'_> {
             let inputs = real_inputs(self.graph, node);
             let dtype = form.compute.dtype();
             for &(position, input) in &inputs {
-                let wanted = match node.outputs[..] {
-                    _ if self.links.sole_reader(input) != Some(at) || self.is_state(input) => None,
-                    _ if is_control_flow(node) => {
-                        self.encodings.read.get(&((self.id, at), position)).copied()
-                    }
-                    // XNNPACK is much faster where this operand has no zero point.
-                    _ if node.code == Op::BATCH_MATMUL
-                        && position == 1
-                        && dtype == TensorType::INT8 =>
-                    {
-                        let affine = Affine::symmetric(self.own(input, dtype).range(), Codes::INT8);
-                        Some(Encoding { dtype, affine })
-                    }
-                    [output]
-                        if scales(node) == Scales::Selected && self.graph[output].is_float() =>
-                    {
-                        let narrows =
-                            self.graph[output].len() < self.graph[input].len() || is_clamp(node);
-                        let is_decided = self.decided(output, dtype).is_some();
-                        (narrows || is_decided || inputs.len() > 1).then(|| self.own(output, dtype))
-                    }
-                    _ => None,
-                };
-                self.imposed.extend(wanted.map(|encoding| (input, encoding)));
+                if self.links.sole_reader(input) == Some(at)
+                    && !self.is_state(input)
+                    && let Some(wanted) = self.wanted_by(at, position, input, dtype)
+                {
+                    self.imposed.insert(input, wanted);
+                }
             }
         }
+    }
+
+    /// The encoding that a node would like one of its inputs to be written in.
+    fn wanted_by(
+        &self,
+        at: NodeId,
+        position: usize,
+        input: ValueId,
+        dtype: TensorType,
+    ) -> Option<Encoding> {
+        let node = &self.graph[at];
+        if is_control_flow(node) {
+            return self.encodings.read.get(&((self.id, at), position)).copied();
+        }
+        // XNNPACK is much faster where this operand has no zero point.
+        if node.code == Op::BATCH_MATMUL && position == 1 && dtype == TensorType::INT8 {
+            let affine = Affine::symmetric(self.own(input, dtype).range(), Codes::INT8);
+            return Some(Encoding { dtype, affine });
+        }
+        let &[output] = &node.outputs[..] else { return None };
+        if scales(node) != Scales::Selected || !self.graph[output].is_float() {
+            return None;
+        }
+        let narrows = self.graph[output].len() < self.graph[input].len() || is_clamp(node);
+        let is_decided = self.decided(output, dtype).is_some();
+        let joins = real_inputs(self.graph, node).len() > 1;
+        (narrows || is_decided || joins).then(|| self.own(output, dtype))
     }
 
     /// The encoding that the file, the user or a reader has settled for a value.
@@ -245,19 +254,17 @@ impl Encoder<'_> {
 
     /// The values beyond which all readers give the same result.
     fn domain(&self, value: ValueId) -> Range {
-        let of = |reader: &NodeId| match self.graph[*reader].code {
-            Op::RELU | Op::RELU6 => Range { min: 0.0, ..Range::ALL },
-            Op::HARD_SWISH => Range { min: -3.0, ..Range::ALL },
-            Op::GELU => Range { min: -4.0, ..Range::ALL },
-            Op::LOGISTIC => Range { min: -9.0, max: 9.0 },
-            Op::TANH => Range { min: -4.5, max: 4.5 },
-            Op::SOFTMAX => self.deciding_scores(value, &self.graph[*reader]).unwrap_or(Range::ALL),
-            _ => Range::ALL,
+        if self.links.is_output(value) || self.is_state(value) {
+            return Range::ALL;
+        }
+        let of = |&reader: &NodeId| {
+            let reader = &self.graph[reader];
+            if reader.code == Op::SOFTMAX {
+                return self.deciding_scores(value, reader).unwrap_or(Range::ALL);
+            }
+            ops::descriptor(reader).map_or(Range::ALL, |descriptor| descriptor.domain)
         };
-        let domain = self.links.readers(value).iter().map(of).reduce(Range::union);
-        domain
-            .filter(|_| !self.links.is_output(value) && !self.is_state(value))
-            .unwrap_or(Range::ALL)
+        self.links.readers(value).iter().map(of).reduce(Range::union).unwrap_or(Range::ALL)
     }
 
     /// The scores that have weight in a softmax, if enough rows were seen to tell.
@@ -284,20 +291,17 @@ impl Encoder<'_> {
 
     /// Whether the largest elements may be picked from the value, so that clipping would tie them.
     fn is_ranked(&self, value: ValueId) -> bool {
-        let ranks = |reader: &NodeId| {
-            matches!(
-                self.graph[*reader].code,
-                Op::SOFTMAX | Op::LOG_SOFTMAX | Op::ARG_MAX | Op::TOPK_V2
-            )
-        };
+        let ranks = |&reader: &NodeId| ops::is(&self.graph[reader], Class::RANKS);
         self.links.is_output(value) || self.links.readers(value).iter().any(ranks)
     }
 
     /// The encoding in which a value reaches a reader that takes any.
     fn arriving(&self, value: ValueId, dtype: TensorType) -> Encoding {
         let key = (self.id, value);
-        let border =
-            self.encodings.borders.get(&key).filter(|_| self.links.producer(value).is_none());
+        let border = match self.links.producer(value) {
+            Some(_) => None,
+            None => self.encodings.borders.get(&key),
+        };
         match self.encodings.written.get(&key).or(border) {
             Some(&written) if written.dtype == dtype || dtype == TensorType::INT16 => {
                 written.retyped(dtype)
@@ -309,9 +313,10 @@ impl Encoder<'_> {
     fn encode(&mut self, at: NodeId) -> Result<()> {
         let graph = self.graph;
         let node = &self.graph[at];
-        let Some(form) = self.integer_form(at).filter(|_| !is_control_flow(node)) else {
+        let Some(form) = self.integer_form(at) else { return Ok(()) };
+        if is_control_flow(node) {
             return Ok(());
-        };
+        }
         let inputs = real_inputs(graph, node);
         let dtype = form.compute.dtype();
         let mut read = Vec::from_iter(inputs.iter().map(|&(position, input)| {
@@ -332,7 +337,9 @@ impl Encoder<'_> {
             _ => {
                 // Comparisons of int16 go by the codes.
                 let all = read.iter().map(|encoding| encoding.range()).reduce(Range::union);
-                if let Some(all) = all.filter(|_| read.iter().any(|other| *other != read[0])) {
+                if let Some(all) = all
+                    && read.iter().any(|other| *other != read[0])
+                {
                     read.fill(Encoding::covering(all, dtype));
                 }
                 read.first().copied()
@@ -390,7 +397,7 @@ impl Encoder<'_> {
 
 /// TFLite Micro does not rescale in all clamps, and a finer output scale would gain nothing.
 fn is_clamp(node: &Node) -> bool {
-    matches!(node.code, Op::RELU | Op::RELU6)
+    ops::descriptor(node).is_some_and(|descriptor| descriptor.clamp.is_some())
 }
 
 fn scales(node: &Node) -> Scales {

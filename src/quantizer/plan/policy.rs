@@ -8,14 +8,13 @@ use super::{Choice, Reason};
 use crate::commands::options::{Activations, Io, NamedRange, Options, RangeMethod};
 use crate::model::ir::{Model, NodeKey, ValueKey};
 use crate::model::numeric::Range;
-use crate::model::schema::TensorType;
 use crate::runtime::ops::{Compute, Form, Granularity, WeightType};
-use crate::runtime::target::Target;
+use crate::runtime::target::TargetProfile;
 use crate::support::error::{Result, ensure, invalid};
 
 #[derive(Clone)]
 pub struct Policy {
-    pub target: Target,
+    pub target: &'static TargetProfile,
     pub activations: Activations,
     pub integer_only: bool,
     pub weights: WeightType,
@@ -33,15 +32,12 @@ pub struct Policy {
 impl Policy {
     /// `model` is the simplified `source`.
     pub fn new(options: &Options, source: &Model, model: &Model) -> Result<Self> {
-        let searches_down = options.has_budget() && options.target != Target::EthosU;
+        let searches_down = options.has_budget() && options.target.profile().least_weight_bits <= 4;
         let weights = if searches_down { WeightType::Int4 } else { WeightType::Int8 };
         let weights = options.weights.unwrap_or(weights);
-        let borders = match options.target {
-            Target::Litert => TensorType::FLOAT32,
-            Target::Micro | Target::EthosU => TensorType::INT8,
-        };
+        let borders = options.target.profile().borders;
         Ok(Self {
-            target: options.target,
+            target: options.target.profile(),
             activations: match weights {
                 WeightType::Fp16 => Activations::Float,
                 _ if options.block_size.is_some() => Activations::Dynamic,

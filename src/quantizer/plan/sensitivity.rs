@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 
 use super::{real_inputs, real_outputs};
 use crate::model::ir::{Graph, GraphId, Model, Node, ValueId, ValueKey};
-use crate::model::schema::{ActivationFunctionType as Activation, BuiltinOperator as Op};
+use crate::model::schema::ActivationFunctionType as Activation;
 use crate::quantizer::calibrate::{Moments, Statistics};
 use crate::runtime::kernels::simd::vectorized;
-use crate::runtime::ops::{self, LayerKind, LayerView, Scales};
+use crate::runtime::ops::{self, LayerKind, LayerView, NoiseGain, Scales};
 use crate::support::error::Result;
 
 /// The least share of a channel that is taken to pass an activation.
@@ -53,7 +53,7 @@ impl Sensitivity {
         len: usize,
     ) -> Vec<f32> {
         let mut sensitivity = resampled(self.of(key), len);
-        if node.activation() != Activation::NONE || matches!(node.code, Op::RELU | Op::RELU6) {
+        if ops::final_activation(node) != Activation::NONE {
             let moments =
                 statistics.get(&key).map(|profile| profile.moments(len)).unwrap_or_default();
             sensitivity
@@ -147,24 +147,21 @@ impl BackwardPass<'_> {
             (self.graph[output].len() as f32 / self.graph[input].len().max(1) as f32).max(1e-9);
         let selects = ops::descriptor(node)
             .is_some_and(|d| matches!(d.scales, Scales::Selected | Scales::Averaged));
-        match node.code {
-            Op::ADD | Op::SUB | Op::RELU | Op::RELU6 => vec![1.0],
-            Op::MUL => each(other, |m| m.mean_square.min(1e12)),
-            Op::MEAN | Op::AVERAGE_POOL_2D => vec![shrinkage],
-            Op::SUM | Op::CONCATENATION | Op::PACK => vec![1.0 / shrinkage],
-            Op::LOGISTIC | Op::SOFTMAX => {
-                each(output, |m| (m.mean - m.mean_square).max(1e-4) / 8.0)
-            }
-            Op::TANH => each(output, |m| (1.0 - m.mean_square).max(0.1).powi(2)),
-            Op::HARD_SWISH | Op::GELU | Op::ELU | Op::LEAKY_RELU | Op::PRELU => {
+        match ops::descriptor(node).map_or(NoiseGain::ByScales, |known| known.noise_gain) {
+            NoiseGain::Unit => vec![1.0],
+            NoiseGain::Product => each(other, |m| m.mean_square.min(1e12)),
+            NoiseGain::Average => vec![shrinkage],
+            NoiseGain::Sum => vec![1.0 / shrinkage],
+            NoiseGain::Sigmoid => each(output, |m| (m.mean - m.mean_square).max(1e-4) / 8.0),
+            NoiseGain::Tanh => each(output, |m| (1.0 - m.mean_square).max(0.1).powi(2)),
+            NoiseGain::Rectifier => {
                 let pairs = self.moments(output, len).into_iter().zip(self.moments(input, len));
                 pairs
                     .map(|(y, x)| (y.mean_square / x.mean_square.max(1e-12)).clamp(0.03, 1.0))
                     .collect()
             }
-            _ if selects => vec![1.0],
-            // Other operators are taken to keep the relative error.
-            _ => vec![self.power(output) / self.power(input)],
+            NoiseGain::ByScales if selects => vec![1.0],
+            NoiseGain::ByScales => vec![self.power(output) / self.power(input)],
         }
     }
 }
@@ -173,7 +170,7 @@ fn through_layer(graph: &Graph, view: &LayerView, after: &[f32]) -> Result<Vec<f
     let tensor = graph[view.weights].tensor()?;
     let matrix = view.matrix(&tensor)?;
     let mut before = vec![0.0; view.input_channels()];
-    let weights = matrix.as_slice().unwrap_or_default();
+    let weights = matrix.as_slice().expect("standard layout");
     vectorized(
         #[inline(always)]
         || {

@@ -6,7 +6,7 @@ use super::{Reason, real_inputs, real_outputs};
 use crate::model::ir::{Graph, Links, Node, NodeId, ValueId};
 use crate::model::schema::{ActivationFunctionType as Activation, BuiltinOperator as Op};
 use crate::runtime::interpreter::is_control_flow;
-use crate::runtime::ops::{self, LayerKind, LayerView, Scales};
+use crate::runtime::ops::{self, Class, LayerKind, LayerView, Scales};
 
 /// The steps that may lie between two operators of a pattern.
 const REACH: usize = 6;
@@ -187,19 +187,7 @@ impl<'a> Marks<'a> {
         let graph = self.graph;
         let is_activation = |node: &Node| {
             (has_weights(graph, node) && node.activation() != Activation::NONE)
-                || matches!(
-                    node.code,
-                    Op::RELU6
-                        | Op::LEAKY_RELU
-                        | Op::PRELU
-                        | Op::ELU
-                        | Op::GELU
-                        | Op::HARD_SWISH
-                        | Op::LOGISTIC
-                        | Op::TANH
-                        | Op::SOFTMAX
-                        | Op::EXP
-                )
+                || ops::is(node, Class::ACTIVATION)
         };
         let logs = Vec::from_iter(
             graph.nodes().filter(|(_, node)| node.code == Op::LOG).map(|(id, _)| id),

@@ -9,7 +9,7 @@ use crate::runtime::interpreter::is_control_flow;
 use crate::runtime::ops::{
     self, Compute, Descriptor, Form, Granularity, LayerForm, LayerKind, LayerView, Site, WeightType,
 };
-use crate::runtime::target::{Backends, Target};
+use crate::runtime::target::{Backends, TargetProfile};
 
 /// What a scale and a zero point take in a file.
 const SCALE_BYTES: usize = 12;
@@ -18,7 +18,7 @@ pub const LEAST_STORED: usize = 96;
 
 /// The position and value of each float operand that an integer form would quantize as data.
 pub fn real_inputs(graph: &Graph, node: &Node) -> Vec<(usize, ValueId)> {
-    let descriptor = ops::descriptor(node).filter(|_| !is_control_flow(node));
+    let descriptor = if is_control_flow(node) { None } else { ops::descriptor(node) };
     let operands = node.inputs.iter().enumerate().filter_map(|(at, input)| Some((at, (*input)?)));
     let weights = LayerView::of(graph, node).filter(|view| view.kind() != LayerKind::Table);
     operands
@@ -49,11 +49,11 @@ pub fn weight_bytes(view: &LayerView, form: Form) -> usize {
 }
 
 /// `wanted`, with more bits or other scales for its weights if need be.
-pub fn settle(site: &Site, target: Target, wanted: Form) -> Result<Form, Reason> {
+pub fn settle(site: &Site, target: &TargetProfile, wanted: Form) -> Result<Form, Reason> {
     let descriptor = ops::descriptor(site.node).ok_or(Reason::Unknown)?;
     // A back end that lacks the float operator loses nothing by lacking the integer one.
-    let needed = Some(target.backends() & descriptor.float).filter(|needed| !needed.is_empty());
-    let needed = needed.unwrap_or(target.backends());
+    let needed = Some(target.kernels & descriptor.float).filter(|needed| !needed.is_empty());
+    let needed = needed.unwrap_or(target.kernels);
     let view = LayerView::of(site.graph, site.node);
     if wanted.compute.is_integer() {
         if casts_integers(site) {
@@ -61,10 +61,12 @@ pub fn settle(site: &Site, target: Target, wanted: Form) -> Result<Form, Reason>
         }
         check_integer(site, descriptor, view, wanted.compute, needed)?;
     }
-    let compresses = target == Target::Litert;
+
     let weights = match (view, wanted.compute, wanted.weights) {
         (_, Compute::Float, None) => None,
-        (_, Compute::Float | Compute::Dynamic, _) if !compresses => return Ok(Form::FLOAT),
+        (_, Compute::Float | Compute::Dynamic, _) if !target.expands_weights => {
+            return Ok(Form::FLOAT);
+        }
         (Some(view), Compute::Float, Some((dtype, granularity))) => {
             return Ok(weight_only(site, &view, target, dtype, granularity));
         }
@@ -140,7 +142,7 @@ fn layer_weights(
     let candidates = match granularity {
         Block(_) => {
             // Lowering splits the activation off, and the reference kernels never run blocks.
-            bare.activation_mut().into_iter().for_each(|slot| *slot = Activation::NONE);
+            bare.set_activation(Activation::NONE);
             needed.remove(Backends::REFERENCE);
             vec![(dtype, granularity), (dtype, Block(32)), (Int8, Channel), (Int8, Tensor)]
         }
@@ -162,7 +164,7 @@ fn layer_weights(
 fn weight_only(
     site: &Site,
     view: &LayerView,
-    target: Target,
+    target: &TargetProfile,
     dtype: WeightType,
     granularity: Granularity,
 ) -> Form {

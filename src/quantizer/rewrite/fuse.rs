@@ -6,7 +6,7 @@ use super::edit::{floats, is_on_a_grid, scaled_weights, set_input, vector};
 use crate::model::ir::{Graph, Node, NodeId, ValueId};
 use crate::model::schema::{ActivationFunctionType as Activation, BuiltinOperator as Op};
 use crate::model::tensor::Store;
-use crate::runtime::ops::LayerView;
+use crate::runtime::ops::{self, Class, LayerView};
 use crate::support::error::Result;
 
 pub fn fuse(graph: &mut Graph, store: &Store) -> Result<()> {
@@ -22,7 +22,7 @@ pub fn fuse(graph: &mut Graph, store: &Store) -> Result<()> {
             && let Some(activation) = absorb(graph, id, reader, output, store)?
         {
             graph[id].outputs[0] = result;
-            graph[id].activation_mut().into_iter().for_each(|slot| *slot = activation);
+            graph[id].set_activation(activation);
             merged[reader.index()] = true;
         }
     }
@@ -32,16 +32,8 @@ pub fn fuse(graph: &mut Graph, store: &Store) -> Result<()> {
 
 /// Whether every runtime applies an activation that is fused into this node, and it has none yet.
 fn takes_activation(graph: &Graph, node: &Node) -> bool {
-    matches!(
-        node.code,
-        Op::CONV_2D
-            | Op::DEPTHWISE_CONV_2D
-            | Op::TRANSPOSE_CONV
-            | Op::FULLY_CONNECTED
-            | Op::ADD
-            | Op::SUB
-            | Op::MUL
-    ) && matches!(node.outputs[..], [output] if graph[output].is_float())
+    ops::is(node, Class::TAKES_ACTIVATION)
+        && matches!(node.outputs[..], [output] if graph[output].is_float())
         && node.operands().all(|input| !graph[input].is_quantized())
         && node.clone().activation_mut().is_some_and(|slot| *slot == Activation::NONE)
 }
@@ -55,15 +47,11 @@ fn absorb(
     store: &Store,
 ) -> Result<Option<Activation>> {
     let node = graph[reader].clone();
-    Ok(match node.code {
-        Op::RELU => Some(Activation::RELU),
-        Op::RELU6 => Some(Activation::RELU6),
-        Op::RELU_N1_TO_1 => Some(Activation::RELU_N1_TO_1),
-        Op::ADD | Op::MUL => {
-            absorb_constant(graph, id, &node, link, store)?.then(|| node.activation())
-        }
-        _ => None,
-    })
+    if matches!(node.code, Op::ADD | Op::MUL) {
+        let is_absorbed = absorb_constant(graph, id, &node, link, store)?;
+        return Ok(is_absorbed.then(|| node.activation()));
+    }
+    Ok(ops::descriptor(&node).and_then(|descriptor| descriptor.clamp))
 }
 
 fn absorb_constant(

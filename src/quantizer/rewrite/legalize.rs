@@ -8,13 +8,14 @@ use super::edit::{apply, floats, node, prune, scalar, sibling};
 use crate::model::ir::{Graph, GraphId, Links, Model, Node, NodeId, ValueId, ValueKey};
 use crate::model::schema::{BuiltinOperator as Op, MulOptions};
 use crate::quantizer::plan::{Norm, norms};
-use crate::runtime::target::Target;
+use crate::runtime::ops;
+use crate::runtime::target::TargetProfile;
 use crate::support::error::Result;
 
 /// Returns the factors by which some new values need more range than they will be seen to take.
 pub fn legalize(
     model: &mut Model,
-    target: Target,
+    target: &TargetProfile,
     integer_only: bool,
 ) -> Result<BTreeMap<ValueKey, f32>> {
     inline_composites(model)?;
@@ -47,7 +48,7 @@ fn rewrite(
     graph: &mut Graph,
     links: &Links,
     at: NodeId,
-    target: Target,
+    target: &TargetProfile,
     integer_only: bool,
 ) -> Result<()> {
     let old = graph[at].clone();
@@ -55,7 +56,8 @@ fn rewrite(
     if !graph[y].is_float() {
         return Ok(());
     }
-    let is_micro = target != Target::Litert;
+    let lacks_kernel =
+        ops::descriptor(&old).is_none_or(|known| !known.int8.contains(target.kernels));
     let product = |a, b| {
         node(Op::MUL, &[a, b], y).with(MulOptions { fused_activation_function: old.activation() })
     };
@@ -94,14 +96,14 @@ fn rewrite(
                 _ => old,
             }
         }
-        (Op::RELU_0_TO_1 | Op::RELU_N1_TO_1, &[x]) if is_micro => {
+        (Op::RELU_0_TO_1 | Op::RELU_N1_TO_1, &[x]) if lacks_kernel => {
             let low =
                 scalar(graph, y, "_low", if old.code == Op::RELU_0_TO_1 { 0.0 } else { -1.0 })?;
             let raised = apply(graph, Op::MAXIMUM, &[x, low], y, "_raised");
             node(Op::MINIMUM, &[raised, scalar(graph, y, "_high", 1.0)?], y)
         }
         // The tanh form, as a logistic. It is within 5e-4 of the exact one.
-        (Op::GELU, &[x]) if is_micro => {
+        (Op::GELU, &[x]) if lacks_kernel => {
             let square = apply(graph, Op::MUL, &[x, x], y, "_square");
             let cubic = scalar(graph, y, "_cubic", 0.071_354_8)?;
             let linear = scalar(graph, y, "_linear", 1.595_769)?;
@@ -157,7 +159,10 @@ fn refine(graph: &mut Graph, links: &Links, norm: &Norm) -> Result<Vec<(ValueId,
         && shift.operands().any(|input| input == variance);
     let keeps_axes = graph[variance].shape.len() == graph[d].shape.len()
         && graph[factor].shape == graph[variance].shape;
-    let Some(epsilon) = epsilon.filter(|_| is_direct && keeps_axes) else { return Ok(Vec::new()) };
+    let Some(epsilon) = epsilon else { return Ok(Vec::new()) };
+    if !is_direct || !keeps_axes {
+        return Ok(Vec::new());
+    }
 
     let first = sibling(graph, factor, "_first");
     graph[norm.root].outputs[0] = first;
@@ -196,9 +201,10 @@ fn inline_composites(model: &mut Model) -> Result<()> {
         for graph in &mut model.graphs {
             graph.rewrite(|graph, at| {
                 let call = graph[at].clone();
-                let Some(body) = fits(&source, &call).filter(|_| is_composite(&call)) else {
+                if !is_composite(&call) {
                     return Ok(true);
-                };
+                }
+                let Some(body) = fits(&source, &call) else { return Ok(true) };
                 crate::support::error::ensure!(
                     graph.node_count() < crate::support::limits::GRAPH_SIZE,
                     "its composites unfold to too many operators"

@@ -94,7 +94,7 @@ fn round(layer: &PlannedLayer, emphasis: &[f32], least: &[f32], store: &Store) -
     let columns = layer.view.columns();
     let tensor = layer.source().tensor()?;
     let matrix = layer.view.matrix(&tensor)?;
-    let weights = matrix.as_slice().unwrap_or_default();
+    let weights = matrix.as_slice().expect("standard layout");
     let most_of = |floors: &[f32]| floors.iter().copied().fold(0.0, f32::max);
     let given = match (layer.trained_scales(), grid.granularity) {
         (Some(scale), Granularity::Tensor) => Some(vec![scale[0].max(most_of(least)); least.len()]),

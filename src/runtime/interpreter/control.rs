@@ -124,10 +124,9 @@ impl Resources {
             .map_err(|_| invalid!("its first input is not a handle"))?;
         let handle = u32::from_ne_bytes(handle);
         if node.code == Op::ASSIGN_VARIABLE {
-            self.contents
-                .insert(handle, inputs.take(1, pool)?)
-                .into_iter()
-                .for_each(|old| pool.recycle(old));
+            if let Some(old) = self.contents.insert(handle, inputs.take(1, pool)?) {
+                pool.recycle(old);
+            }
             return Ok(smallvec![]);
         }
         let contents = self

@@ -187,7 +187,7 @@ impl Program {
             graph,
             slots: vec![None; self.model[graph].value_count()],
             held: 0,
-            ceiling: self.schedules[graph.index()].ceiling.filter(|_| as_declared),
+            ceiling: if as_declared { self.schedules[graph.index()].ceiling } else { None },
         };
         for (&id, mut tensor) in ids.iter().zip(inputs) {
             check_type(&self.model[graph][id], &tensor)?;
@@ -261,10 +261,9 @@ impl Program {
         inputs.recycle(&mut worker.pool);
         self.store(worker, frame, step, results, observer)?;
         for value in &step.dead {
-            frame.slots[value.index()]
-                .take()
-                .into_iter()
-                .for_each(|tensor| worker.pool.recycle(tensor));
+            if let Some(tensor) = frame.slots[value.index()].take() {
+                worker.pool.recycle(tensor);
+            }
         }
         Ok(())
     }

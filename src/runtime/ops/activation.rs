@@ -4,17 +4,20 @@ use std::f32::consts::FRAC_1_SQRT_2;
 
 use super::arithmetic::product_ratio;
 use super::elementwise::{
-    BOTH, Domain, Ends, breach_if, broadcast_rank, code_pairs, float_pairs, floats, tabulated,
+    BOTH, Domain, Ends, broadcast_rank, code_pairs, float_pairs, floats, tabulated,
 };
 use super::unary::{exact, function_table};
 use super::{Compute, Descriptor, Kernel, Scales, Site, Version, Violation, v};
 use crate::model::numeric::fixed_point::Multiplier;
 use crate::model::numeric::{Affine, Codes, Range};
+use crate::model::schema::ActivationFunctionType as Activation;
 use crate::model::schema::{BuiltinOperator as Op, GeluOptions, LeakyReluOptions, TensorType};
 use crate::runtime::kernels::elementary;
 use crate::runtime::kernels::fixed_math::long_rounding_shift;
 use crate::runtime::kernels::lanes::{larger, smaller};
 use crate::runtime::kernels::tables::Sigmoid;
+use crate::runtime::ops::class::{Class, Commutes, NoiseGain};
+use crate::runtime::ops::violation::{fails_if, miscomputes_if};
 use crate::runtime::target::{Backends as B, Rounding};
 use crate::support::error::{Result, ensure};
 
@@ -29,25 +32,41 @@ const NOT_ON_MICRO: B = B::ALL.difference(B::MICRO);
 
 pub const OPERATORS: &[Descriptor] = &[
     Descriptor::new(Op::RELU, |site| clamp(site, 0.0, f32::INFINITY))
+        .clamp(Activation::RELU)
+        .domain(Range { min: 0.0, ..Range::ALL })
+        .noise_gain(NoiseGain::Unit)
+        .commutes(Commutes::First)
         .float(B::CPU)
         .int8(B::ALL, v(2, 2, 1))
         .int16(B::ALL, v(3, 2, 5)),
     Descriptor::new(Op::RELU6, |site| clamp(site, 0.0, 6.0))
+        .class(Class::ACTIVATION)
+        .clamp(Activation::RELU6)
+        .domain(Range { min: 0.0, ..Range::ALL })
+        .noise_gain(NoiseGain::Unit)
         .float(B::CPU)
         .int8(B::ALL, v(2, 1, 14))
         .int16(B::ALL, v(3, 2, 5))
         .violations(|site| {
             let rescales = Ends::of(site).is_ok_and(|ends| ends.input != ends.output);
-            breach_if(rescales, B::MICRO, "its output needs the input's scale and zero point")
+            miscomputes_if(rescales, B::MICRO, "its output needs the input's scale and zero point")
         }),
     Descriptor::new(Op::RELU_N1_TO_1, |site| clamp(site, -1.0, 1.0))
+        .clamp(Activation::RELU_N1_TO_1)
+        .noise_gain(NoiseGain::Unit)
         .int8(NOT_ON_MICRO, Version::FIRST),
     Descriptor::new(Op::RELU_0_TO_1, |site| clamp(site, 0.0, 1.0)).int8(NOT_ON_MICRO, v(1, 2, 10)),
     Descriptor::new(Op::LEAKY_RELU, leaky_relu)
+        .class(Class::ACTIVATION)
+        .noise_gain(NoiseGain::Rectifier)
+        .commutes(Commutes::First)
         .float(B::CPU)
         .int8(B::ALL, v(1, 1, 13))
         .int16(B::ALL, v(2, 2, 3)),
     Descriptor::new(Op::PRELU, prelu)
+        .class(Class::ACTIVATION)
+        .noise_gain(NoiseGain::Rectifier)
+        .commutes(Commutes::First)
         .data(BOTH)
         .float(B::CPU)
         .int8(B::ALL, v(1, 1, 8))
@@ -55,22 +74,38 @@ pub const OPERATORS: &[Descriptor] = &[
         .refusals(prelu_refusals)
         .violations(|site| {
             let aborts = broadcast_rank(site) > 4 && site.input(0).is_ok_and(|x| x.is_float());
-            breach_if(aborts, B::MICRO, "the float kernel broadcasts no more than 4 axes")
+            fails_if(aborts, B::MICRO, "the float kernel broadcasts no more than 4 axes")
         }),
     Descriptor::new(Op::ELU, elu)
+        .class(Class::ACTIVATION)
+        .noise_gain(NoiseGain::Rectifier)
         .float(B::CPU.difference(B::REFERENCE))
         .int8(B::ALL.difference(B::REFERENCE), v(1, 1, 14)),
-    Descriptor::new(Op::GELU, gelu).int8(NOT_ON_MICRO, v(2, 2, 9)).int16(B::LITERT, v(2, 2, 9)),
+    Descriptor::new(Op::GELU, gelu)
+        .class(Class::ACTIVATION)
+        .domain(Range { min: -4.0, ..Range::ALL })
+        .noise_gain(NoiseGain::Rectifier)
+        .int8(NOT_ON_MICRO, v(2, 2, 9))
+        .int16(B::LITERT, v(2, 2, 9)),
     Descriptor::new(Op::HARD_SWISH, hard_swish)
+        .class(Class::ACTIVATION)
+        .domain(Range { min: -3.0, ..Range::ALL })
+        .noise_gain(NoiseGain::Rectifier)
         .float(B::CPU)
         .int8(B::ALL, v(1, 1, 15))
         .least_output_scale(|scales, _| scales.first().map_or(0.0, |scale| scale / 127.0)),
     Descriptor::new(Op::LOGISTIC, logistic)
+        .class(Class::ACTIVATION)
+        .domain(Range { min: -9.0, max: 9.0 })
+        .noise_gain(NoiseGain::Sigmoid)
         .scales(Scales::Fixed { int8: PROBABILITY, int16: Q15 })
         .float(B::CPU)
         .int8(B::ALL, v(2, 1, 14))
         .int16(B::ALL, v(3, 2, 3)),
     Descriptor::new(Op::TANH, tanh)
+        .class(Class::ACTIVATION)
+        .domain(Range { min: -4.5, max: 4.5 })
+        .noise_gain(NoiseGain::Tanh)
         .scales(Scales::Fixed { int8: Q7, int16: Q15 })
         .float(B::CPU)
         .int8(B::ALL, v(2, 1, 14))
@@ -100,7 +135,7 @@ fn leaky_relu(site: &Site) -> Result<Kernel> {
 fn prelu_refusals(site: &Site, compute: Compute) -> Vec<Violation> {
     let wide = site.input(1).is_ok_and(|slopes| slopes.dtype == TensorType::INT16);
     let reason = "its slopes must be int8, even with int16 data";
-    breach_if(compute == Compute::Int16 && wide, B::ALL, reason)
+    fails_if(compute == Compute::Int16 && wide, B::ALL, reason)
 }
 
 fn prelu(site: &Site) -> Result<Kernel> {

@@ -3,7 +3,7 @@
 use num_complex::Complex32;
 
 use super::elementwise::{
-    BOTH, Domain, Ends, breach_if, broadcast_rank, code_pairs, combine, float_blocks, float_pairs,
+    BOTH, Domain, Ends, broadcast_rank, code_pairs, combine, float_blocks, float_pairs,
     integer_pairs, share_parameters,
 };
 use super::{
@@ -15,6 +15,8 @@ use crate::model::numeric::{Affine, Range};
 use crate::model::schema::{BuiltinOperator as Op, BuiltinOptions, TensorType};
 use crate::runtime::kernels::fixed_math::{Rescale, long_rounding_shift, reciprocal};
 use crate::runtime::kernels::lanes::{self, larger, smaller};
+use crate::runtime::ops::class::{Class, Commutes, NoiseGain};
+use crate::runtime::ops::violation::{fails_if, miscomputes_if};
 use crate::runtime::target::{Backends as B, Rounding};
 use crate::support::error::{Result, ensure};
 
@@ -33,7 +35,7 @@ const fn sum(code: Op, prepare: fn(&Site) -> Result<Kernel>, int16: Version) -> 
         .violations(|site| {
             let refused = |shifts: [i32; 2]| !shifts.contains(&0) || shifts[0].min(shifts[1]) < 0;
             let reason = "`pot_scale_int16` selects a kernel that refuses these scales";
-            breach_if(power_of_two_shifts(site).is_some_and(refused), B::LITERT, reason)
+            fails_if(power_of_two_shifts(site).is_some_and(refused), B::LITERT, reason)
         })
 }
 
@@ -47,10 +49,19 @@ const fn extremum(code: Op, prepare: fn(&Site) -> Result<Kernel>) -> Descriptor 
 }
 
 pub const OPERATORS: &[Descriptor] = &[
-    sum(Op::ADD, add, v(3, 2, 4)),
+    sum(Op::ADD, add, v(3, 2, 4))
+        .class(Class::TAKES_ACTIVATION)
+        .noise_gain(NoiseGain::Unit)
+        .commutes(Commutes::All),
     sum(Op::SUB, subtract, v(5, 2, 4))
+        .class(Class::TAKES_ACTIVATION)
+        .noise_gain(NoiseGain::Unit)
+        .commutes(Commutes::All)
         .form_version(|site| if broadcast_rank(site) > 4 { v(3, 2, 3) } else { Version::FIRST }),
     binary(Op::MUL, multiply)
+        .class(Class::TAKES_ACTIVATION)
+        .noise_gain(NoiseGain::Product)
+        .commutes(Commutes::OneFactor)
         .float(B::CPU)
         .int8(B::ALL, v(2, 1, 14))
         .int16(B::ALL, v(4, 2, 3))
@@ -72,8 +83,8 @@ pub const OPERATORS: &[Descriptor] = &[
             MARGIN * (common_scale(scales) / (1 << square_headroom(compute.dtype())) as f32).powi(2)
         })
         .fragile("squares span too wide a range"),
-    extremum(Op::MAXIMUM, maximum),
-    extremum(Op::MINIMUM, minimum),
+    extremum(Op::MAXIMUM, maximum).commutes(Commutes::All),
+    extremum(Op::MINIMUM, minimum).commutes(Commutes::All),
     binary(Op::POW, power).fragile("powers span too wide a range"),
     binary(Op::FLOOR_DIV, floor_divide).float(B::CPU).micro_types(&[]),
     binary(Op::FLOOR_MOD, floor_modulo).float(B::CPU).micro_types(&[]),
@@ -156,8 +167,8 @@ impl Accumulator {
         let symmetric = site.input_affine(0).is_ok_and(|affine| affine.zero_point == 0);
         let fit = symmetric && share_parameters(site, data);
         [
-            breach_if(!fit, B::MICRO, "its inputs need one scale, and zero point 0"),
-            breach_if(terms > 32, B::MICRO, "its 32-bit sum can overflow past 32 terms"),
+            miscomputes_if(!fit, B::MICRO, "its inputs need one scale, and zero point 0"),
+            miscomputes_if(terms > 32, B::MICRO, "its 32-bit sum can overflow past 32 terms"),
         ]
         .concat()
     }

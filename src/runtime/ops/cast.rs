@@ -4,12 +4,12 @@ use bytemuck::{Pod, cast_slice_mut};
 use half::{bf16, f16};
 use num_complex::Complex32;
 
-use super::elementwise::breach_if;
 use super::{Descriptor, Kernel, Operand, Operands, Site, kernel, single};
 use crate::model::schema::{BuiltinOperator as Op, TensorType as T};
 use crate::model::tensor::{Pool, Tensor};
 use crate::runtime::kernels::broadcast::BLOCK;
 use crate::runtime::kernels::lanes;
+use crate::runtime::ops::violation::fails_if;
 use crate::runtime::target::Backends;
 use crate::support::error::Result;
 
@@ -18,7 +18,7 @@ pub const OPERATORS: &[Descriptor] =
         let known = [T::FLOAT32, T::INT8, T::INT16, T::INT32, T::UINT32, T::BOOL];
         let mut ends = site.input(0).into_iter().chain(site.output(0));
         let unknown = ends.any(|value| !known.contains(&value.dtype));
-        breach_if(unknown, Backends::MICRO, "there is no kernel for these types")
+        fails_if(unknown, Backends::MICRO, "there is no kernel for these types")
     })];
 
 /// Codes are converted as they are, with no regard to scales.

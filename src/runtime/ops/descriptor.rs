@@ -1,9 +1,9 @@
 //! The facts about one operator that the rest of the program acts on.
 
-use super::{Compute, Kernel, Layer, Site};
+use super::{Class, Commutes, Compute, Kernel, Layer, NoiseGain, Site, Violation};
 use crate::model::ir::{Graph, NodeId, ValueId};
 use crate::model::numeric::{Affine, Range};
-use crate::model::schema::{BuiltinOperator, TensorType};
+use crate::model::schema::{ActivationFunctionType as Activation, BuiltinOperator, TensorType};
 use crate::runtime::target::Backends;
 use crate::support::error::Result;
 
@@ -21,6 +21,13 @@ pub struct Descriptor {
     /// form quantizes those of them that are float, and every float output.
     pub data: Operands,
     pub scales: Scales,
+    pub class: Class,
+    /// The fused activation that does the same.
+    pub clamp: Option<Activation>,
+    /// The inputs beyond which its result no longer changes, as far as int8 can tell.
+    pub domain: Range,
+    pub noise_gain: NoiseGain,
+    pub commutes: Commutes,
     /// Who runs the operator on floats, or on plain integers if it has no float form.
     pub float: Backends,
     /// Who computes the int8 form correctly.
@@ -94,26 +101,6 @@ impl Version {
     pub const FIRST: Self = v(1, 1, 5);
 }
 
-/// A rule of the runtimes that a node breaks.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Violation {
-    /// The back ends that refuse the node, or compute it wrongly.
-    pub hurts: Backends,
-    pub reason: String,
-}
-
-impl Violation {
-    pub fn new(hurts: Backends, reason: impl Into<String>) -> Self {
-        Self { hurts, reason: reason.into() }
-    }
-
-    /// The rules whose flag says that they are broken.
-    pub fn among<const N: usize>(rules: [(bool, Backends, &str); N]) -> Vec<Self> {
-        let broken = rules.into_iter().filter(|&(broken, ..)| broken);
-        broken.map(|(_, hurts, reason)| Self::new(hurts, reason)).collect()
-    }
-}
-
 macro_rules! setters {
     ($($field:ident: $type:ty => $value:expr;)*) => {$(
         pub const fn $field(mut self, $field: $type) -> Self {
@@ -132,6 +119,11 @@ impl Descriptor {
             prepare,
             data: Operands::At(&[0]),
             scales: Scales::Free,
+            class: Class::empty(),
+            clamp: None,
+            domain: Range::ALL,
+            noise_gain: NoiseGain::ByScales,
+            commutes: Commutes::None,
             float: Backends::LITERT,
             int8: Backends::NONE,
             int16: Backends::NONE,
@@ -153,6 +145,11 @@ impl Descriptor {
         custom: &'static str => Some(custom);
         data: Operands => data;
         scales: Scales => scales;
+        class: Class => class;
+        clamp: Activation => Some(clamp);
+        domain: Range => domain;
+        noise_gain: NoiseGain => noise_gain;
+        commutes: Commutes => commutes;
         float: Backends => float;
         micro_types: &'static [TensorType] => Some(micro_types);
         refusals: fn(&Site, Compute) -> Vec<Violation> => refusals;

@@ -9,13 +9,19 @@ use crate::model::numeric::Affine;
 use crate::model::schema::{BuiltinOperator as Op, NumberMap, TensorType};
 use crate::model::tensor::{Pool, Tensor};
 use crate::runtime::kernels::boxes::{Corners, Scored, suppress};
+use crate::runtime::ops::class::Class;
 use crate::runtime::target::Backends;
 use crate::support::error::{Result, ensure, invalid};
 
 pub const OPERATORS: &[Descriptor] = &[
-    Descriptor::new(Op::NON_MAX_SUPPRESSION_V4, non_max_suppression).data(Operands::At(&[0, 1])),
-    Descriptor::new(Op::NON_MAX_SUPPRESSION_V5, non_max_suppression).data(Operands::At(&[0, 1])),
+    Descriptor::new(Op::NON_MAX_SUPPRESSION_V4, non_max_suppression)
+        .class(Class::CHOOSES)
+        .data(Operands::At(&[0, 1])),
+    Descriptor::new(Op::NON_MAX_SUPPRESSION_V5, non_max_suppression)
+        .class(Class::CHOOSES)
+        .data(Operands::At(&[0, 1])),
     Descriptor::new(Op::CUSTOM, post_process)
+        .class(Class::CHOOSES)
         .custom("TFLite_Detection_PostProcess")
         .data(Operands::All)
         .float(Backends::CPU),

@@ -6,7 +6,7 @@
 use bytemuck::Pod;
 
 use super::cast::{computed_in, with_code_type};
-use super::{Inputs, Kernel, Operands, Site, Violation, single};
+use super::{Inputs, Kernel, Operands, Site, single};
 use crate::model::numeric::fixed_point::Multiplier;
 use crate::model::numeric::{Affine, Codes};
 use crate::model::schema::TensorType;
@@ -14,7 +14,6 @@ use crate::model::tensor::{Element, Pool, Shape, Tensor};
 use crate::runtime::kernels::broadcast::{BLOCK, Broadcast};
 use crate::runtime::kernels::fixed_math::Rescale;
 use crate::runtime::kernels::lanes;
-use crate::runtime::target::Backends;
 use crate::support::error::{Error, Result, ensure, invalid, unsupported};
 
 pub const FIRST: Operands = Operands::At(&[0]);
@@ -248,11 +247,6 @@ fn code_blocks(site: &Site, update: Update<i32>) -> Result<Kernel> {
             })
         }));
     computed_in(dtype, site, BOTH, inner?)
-}
-
-/// One violation if the rule is `broken`, and otherwise none.
-pub fn breach_if(broken: bool, hurts: Backends, reason: &str) -> Vec<Violation> {
-    broken.then(|| Violation::new(hurts, reason)).into_iter().collect()
 }
 
 /// Whether the inputs at `data` are quantized, all with the same scale and zero point.

@@ -80,7 +80,12 @@ impl WeightType {
     }
 
     pub(crate) fn bits(self) -> u32 {
-        2 << self as u32
+        match self {
+            Self::Int2 => 2,
+            Self::Int4 => 4,
+            Self::Int8 => 8,
+            Self::Fp16 => 16,
+        }
     }
 }
 

@@ -5,12 +5,13 @@ use std::cmp::Ordering::{self, Equal, Greater, Less};
 use bytemuck::Pod;
 
 use super::cast::with_code_type;
-use super::elementwise::{BOTH, Domain, breach_if, combine, integer_pairs, integers};
+use super::elementwise::{BOTH, Domain, combine, integer_pairs, integers};
 use super::{Compute, Descriptor, Kernel, Operands, Scales, Site, Version, Violation, single, v};
 use crate::model::numeric::fixed_point::Multiplier;
 use crate::model::schema::{BuiltinOperator as Op, TensorType};
 use crate::model::tensor::{Pool, Shape, Tensor};
 use crate::runtime::kernels::broadcast::Broadcast;
+use crate::runtime::ops::violation::miscomputes_if;
 use crate::runtime::target::Backends as B;
 use crate::support::error::{Result, ensure};
 
@@ -59,7 +60,7 @@ pub const OPERATORS: &[Descriptor] = &[
 fn comparison_refusals(site: &Site, compute: Compute) -> Vec<Violation> {
     let raw = compute == Compute::Int16 && site.input_affine(0).ok() != site.input_affine(1).ok();
     let reason = "int16 codes are compared as they are, so both inputs need one scale";
-    breach_if(raw, B::LITERT, reason)
+    miscomputes_if(raw, B::LITERT, reason)
 }
 
 fn compare(site: &Site) -> Result<Kernel> {

@@ -5,6 +5,7 @@
 mod activation;
 mod arithmetic;
 mod cast;
+mod class;
 mod control;
 mod descriptor;
 mod detection;
@@ -27,20 +28,23 @@ mod search;
 mod site;
 mod spectral;
 mod unary;
+mod violation;
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-pub use descriptor::{Descriptor, Operands, Scales, Version, Violation, v};
+pub use class::{Class, Commutes, NoiseGain};
+pub use descriptor::{Descriptor, Operands, Scales, Version, v};
 pub use kernel::{Inputs, Kernel, Operand, Outputs, kernel, single};
 pub use layer::{Compute, Form, Granularity, Layer, LayerForm, LayerKind, WeightType};
 pub use layer_view::LayerView;
 pub use layers::replace_transpose_conv_bias;
 pub use movement::stablehlo::stablehlo_scatter;
 pub use site::{Site, activation_bounds, activation_codes};
+pub use violation::{Effect, Violation};
 
 use crate::model::ir::Node;
-use crate::model::schema::BuiltinOperator;
+use crate::model::schema::{ActivationFunctionType, BuiltinOperator};
 
 #[rustfmt::skip]
 const FAMILIES: &[&[Descriptor]] = &[
@@ -88,4 +92,14 @@ pub fn descriptor(node: &Node) -> Option<&'static Descriptor> {
         }
         code => BUILTINS.get(&code).copied(),
     }
+}
+
+/// Whether the node's operator is of this class.
+pub fn is(node: &Node, class: Class) -> bool {
+    descriptor(node).is_some_and(|descriptor| descriptor.class.contains(class))
+}
+
+/// The activation that the node applies last, be it fused or the operator itself.
+pub fn final_activation(node: &Node) -> ActivationFunctionType {
+    descriptor(node).and_then(|descriptor| descriptor.clamp).unwrap_or(node.activation())
 }

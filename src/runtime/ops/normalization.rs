@@ -1,7 +1,7 @@
 //! Operators that normalize along the last axis.
 
 use super::activation::{PROBABILITY, Q7, Q15};
-use super::elementwise::{Domain, Ends, FIRST, breach_if, in_place};
+use super::elementwise::{Domain, Ends, FIRST, in_place};
 use super::{Compute, Descriptor, Kernel, Scales, Site, Violation, v};
 use crate::model::numeric::{Affine, Codes};
 use crate::model::schema::{
@@ -12,6 +12,8 @@ use crate::runtime::kernels::fixed_math::{Rescale, inverse_sqrt};
 use crate::runtime::kernels::lanes::{self, fold, larger};
 use crate::runtime::kernels::softmax::{self, Softmax8, Softmax16};
 use crate::runtime::kernels::tables::Precision;
+use crate::runtime::ops::class::{Class, NoiseGain};
+use crate::runtime::ops::violation::{fails_if, falls_back_if, miscomputes_if};
 use crate::runtime::target::{Backends as B, Rounding};
 use crate::support::error::{Result, ensure, invalid};
 
@@ -20,6 +22,8 @@ const FIXED_POINT: B = B::REFERENCE.union(B::MICRO);
 
 pub const OPERATORS: &[Descriptor] = &[
     Descriptor::new(Op::SOFTMAX, softmax)
+        .class(Class::ACTIVATION.union(Class::RANKS))
+        .noise_gain(NoiseGain::Sigmoid)
         .scales(Scales::Fixed { int8: PROBABILITY, int16: Q15 })
         .float(B::CPU)
         .int8(B::ALL, v(2, 1, 14))
@@ -30,14 +34,19 @@ pub const OPERATORS: &[Descriptor] = &[
             let flat = |input: Affine| beta * input.scale <= 1.0 / (1 << 26) as f32;
             let narrow = site.input(0).is_ok_and(|input| input.dtype != TensorType::INT16);
             let reason = "beta times the input scale must exceed 2^-26";
-            breach_if(narrow && site.input_affine(0).is_ok_and(flat), FIXED_POINT, reason)
+            fails_if(narrow && site.input_affine(0).is_ok_and(flat), FIXED_POINT, reason)
         }),
     Descriptor::new(Op::LOG_SOFTMAX, log_softmax)
+        .class(Class::RANKS)
         .scales(Scales::Fixed { int8: LOG_PROBABILITY, int16: LOG_PROBABILITY })
         .float(B::CPU)
         .int8(B::CPU, v(2, 1, 14))
         .refusals(|site, _| {
-            breach_if(row_length(site) >= 4096, FIXED_POINT, "its sum overflows from 4096 classes")
+            miscomputes_if(
+                row_length(site) >= 4096,
+                FIXED_POINT,
+                "its sum overflows from 4096 classes",
+            )
         }),
     Descriptor::new(Op::L2_NORMALIZATION, l2_normalization)
         .scales(Scales::Fixed { int8: Q7, int16: Q15 })
@@ -45,7 +54,7 @@ pub const OPERATORS: &[Descriptor] = &[
         .int8(B::CPU, v(2, 1, 14))
         .refusals(|site, _| {
             let rank = site.input(0).map_or(0, |input| input.shape.len());
-            breach_if(rank > 4, B::ALL, "it has more than 4 axes")
+            fails_if(rank > 4, B::ALL, "it has more than 4 axes")
         }),
     // The reference kernel leaves out the last channel of each window.
     Descriptor::new(Op::LOCAL_RESPONSE_NORMALIZATION, local_response_normalization)
@@ -61,9 +70,9 @@ fn softmax_refusals(site: &Site, compute: Compute) -> Vec<Violation> {
     let len = site.input(0).map_or(0, |input| input.len());
     let aborts = compute == Compute::Int8 && classes >= 512;
     [
-        breach_if(aborts, FIXED_POINT, "the int8 kernel can abort on 512 or more classes"),
-        breach_if(classes > 65536, B::CPU, "its sum overflows past 65536 classes"),
-        breach_if(len / classes.max(1) >= 65536, B::ETHOS_U, "it has 65536 rows or more"),
+        fails_if(aborts, FIXED_POINT, "the int8 kernel can abort on 512 or more classes"),
+        miscomputes_if(classes > 65536, B::CPU, "its sum overflows past 65536 classes"),
+        falls_back_if(len / classes.max(1) >= 65536, B::ETHOS_U, "it has 65536 rows or more"),
     ]
     .concat()
 }

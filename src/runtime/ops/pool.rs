@@ -6,6 +6,8 @@ use crate::model::schema::{BuiltinOperator as Op, Padding, Pool2DOptions, Tensor
 use crate::model::tensor::Element;
 use crate::runtime::kernels::pool::{Reduction, reduce_windows};
 use crate::runtime::kernels::window::Slide;
+use crate::runtime::ops::class::{Commutes, NoiseGain};
+use crate::runtime::ops::violation::falls_back_if;
 use crate::runtime::target::Backends;
 use crate::support::error::{Result, invalid, unsupported};
 
@@ -19,8 +21,10 @@ const fn quantizable(code: Op, scales: Scales) -> Descriptor {
 }
 
 pub const OPERATORS: &[Descriptor] = &[
-    quantizable(Op::AVERAGE_POOL_2D, Scales::Averaged),
-    quantizable(Op::MAX_POOL_2D, Scales::Selected),
+    quantizable(Op::AVERAGE_POOL_2D, Scales::Averaged)
+        .noise_gain(NoiseGain::Average)
+        .commutes(Commutes::First),
+    quantizable(Op::MAX_POOL_2D, Scales::Selected).commutes(Commutes::First),
     Descriptor::new(Op::L2_POOL_2D, prepare).float(Backends::CPU),
 ];
 
@@ -29,9 +33,7 @@ fn npu_limits(site: &Site) -> Vec<Violation> {
     let is_padded_average =
         site.node.code == Op::AVERAGE_POOL_2D && options.padding == Padding::SAME;
     let too_large = is_padded_average && options.filter_height.max(options.filter_width) > 8;
-    Vec::from_iter(
-        too_large.then(|| Violation::new(Backends::ETHOS_U, "a padded window is larger than 8x8")),
-    )
+    falls_back_if(too_large, Backends::ETHOS_U, "a padded window is larger than 8x8")
 }
 
 fn prepare(site: &Site) -> Result<Kernel> {

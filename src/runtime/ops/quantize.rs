@@ -1,7 +1,7 @@
 //! The operators between real numbers and codes.
 
 use super::cast::with_code_type;
-use super::elementwise::{Domain, Ends, FIRST, breach_if, floats, in_place, tabulated};
+use super::elementwise::{Domain, Ends, FIRST, floats, in_place, tabulated};
 use super::{Descriptor, Kernel, Site, Version, Violation, single, v};
 use crate::model::ir::{Details, Graph, Value};
 use crate::model::numeric::{Affine, Codes, Range, packing};
@@ -9,6 +9,7 @@ use crate::model::schema::{BuiltinOperator as Op, FakeQuantOptions, TensorType a
 use crate::model::tensor::element_count;
 use crate::runtime::kernels::elementary::round_small;
 use crate::runtime::kernels::lanes;
+use crate::runtime::ops::violation::{fails_if, miscomputes_if};
 use crate::runtime::target::Backends as B;
 use crate::support::error::{Result, ensure, invalid, unsupported};
 
@@ -23,7 +24,7 @@ pub const OPERATORS: &[Descriptor] = &[
             Ok(output) if output.dtype == T::INT16 => v(2, 1, 15),
             _ => v(1, 1, 14),
         })
-        .violations(quantize_breaches),
+        .violations(quantize_violations),
     Descriptor::new(Op::DEQUANTIZE, dequantize)
         .float(B::CPU)
         .int8(B::CPU, v(2, 1, 14))
@@ -35,10 +36,10 @@ pub const OPERATORS: &[Descriptor] = &[
             Ok(input) if input.dtype == T::FLOAT16 => v(3, 1, 15),
             _ => Version::FIRST,
         })
-        .violations(|site| site.input(0).map(storage_breaches).unwrap_or_default()),
+        .violations(|site| site.input(0).map(storage_violations).unwrap_or_default()),
     Descriptor::new(Op::FAKE_QUANT, fake_quantize).violations(|site| {
         let narrow = site.options::<FakeQuantOptions>().narrow_range;
-        breach_if(narrow, B::LITERT, "`narrow_range` is only for converters")
+        fails_if(narrow, B::LITERT, "`narrow_range` is only for converters")
     }),
 ];
 
@@ -50,20 +51,20 @@ fn has_details(value: &Value) -> bool {
     value.quantization.as_ref().is_some_and(|quantization| quantization.details != Details::None)
 }
 
-fn quantize_breaches(site: &Site) -> Vec<Violation> {
+fn quantize_violations(site: &Site) -> Vec<Violation> {
     let (Ok(input), Ok(output)) = (site.input(0), site.output(0)) else { return Vec::new() };
     let types = [input.dtype, output.dtype];
     let legacy = types.contains(&T::UINT8) && !types.contains(&T::INT8);
-    let legacy = breach_if(legacy, B::MICRO, "uint8 converts only to and from int8");
-    [legacy, storage_breaches(output)].concat()
+    let legacy = fails_if(legacy, B::MICRO, "uint8 converts only to and from int8");
+    [legacy, storage_violations(output)].concat()
 }
 
-fn storage_breaches(stored: &Value) -> Vec<Violation> {
+fn storage_violations(stored: &Value) -> Vec<Violation> {
     let unknown = matches!(stored.dtype, T::INT2 | T::INT4 | T::FLOAT16);
     [
-        breach_if(unknown, B::MICRO, &format!("there is no kernel for {}", stored.dtype)),
-        breach_if(is_per_channel(stored), B::MICRO, "the kernel ignores all scales but one"),
-        breach_if(has_details(stored), B::ALL, "the kernel ignores blockwise scales"),
+        fails_if(unknown, B::MICRO, &format!("there is no kernel for {}", stored.dtype)),
+        miscomputes_if(is_per_channel(stored), B::MICRO, "the kernel ignores all scales but one"),
+        miscomputes_if(has_details(stored), B::ALL, "the kernel ignores blockwise scales"),
     ]
     .concat()
 }
@@ -134,7 +135,9 @@ fn requantize(site: &Site) -> Result<Kernel> {
 
 fn dequantize(site: &Site) -> Result<Kernel> {
     let input = site.input(0)?;
-    if let Some(id) = site.node.input(0).filter(|_| input.is_constant()) {
+    if let Some(id) = site.node.input(0)
+        && input.is_constant()
+    {
         let real = site.graph.real_constant(id)?.into_shared();
         return single(move |_, _| Ok(real.clone()));
     }

@@ -3,7 +3,7 @@
 use std::ops::Add;
 
 use super::cast::with_code_type;
-use super::elementwise::{Domain, Ends, FIRST, breach_if};
+use super::elementwise::{Domain, Ends, FIRST};
 use super::{Compute, Descriptor, Inputs, Kernel, Scales, Site, Violation, single, v};
 use crate::model::numeric::fixed_point::Multiplier;
 use crate::model::schema::{BuiltinOperator as Op, ReducerOptions, TensorType};
@@ -11,6 +11,8 @@ use crate::model::tensor::{Element, Pool, Shape, Tensor, element_count};
 use crate::runtime::kernels::fixed_math::Rescale;
 use crate::runtime::kernels::lanes::{larger, smaller};
 use crate::runtime::kernels::reduce::Reduction;
+use crate::runtime::ops::class::{Commutes, NoiseGain};
+use crate::runtime::ops::violation::{falls_back_if, miscomputes_if};
 use crate::runtime::target::Backends as B;
 use crate::support::error::{Result, invalid};
 
@@ -25,6 +27,8 @@ const fn extremum(code: Op, prepare: fn(&Site) -> Result<Kernel>) -> Descriptor 
 
 pub const OPERATORS: &[Descriptor] = &[
     Descriptor::new(Op::MEAN, sum)
+        .noise_gain(NoiseGain::Average)
+        .commutes(Commutes::Reduction)
         .micro_types(&[])
         .float(B::CPU)
         .int8(B::ALL, v(2, 1, 14))
@@ -32,12 +36,14 @@ pub const OPERATORS: &[Descriptor] = &[
         .refusals(sum_refusals),
     // The reference kernel reads signed codes as unsigned.
     Descriptor::new(Op::SUM, sum)
+        .noise_gain(NoiseGain::Sum)
+        .commutes(Commutes::Reduction)
         .micro_types(&[])
         .float(B::CPU)
         .int8(B::CPU.difference(B::REFERENCE), v(2, 1, 15))
         .int16(B::CPU.difference(B::REFERENCE), v(2, 1, 15))
         .refusals(sum_refusals),
-    extremum(Op::REDUCE_MAX, maximum),
+    extremum(Op::REDUCE_MAX, maximum).commutes(Commutes::Reduction),
     extremum(Op::REDUCE_MIN, minimum),
     Descriptor::new(Op::REDUCE_PROD, product)
         .int8(B::LITERT, v(2, 2, 6))
@@ -55,8 +61,8 @@ fn sum_refusals(site: &Site, compute: Compute) -> Vec<Violation> {
     let long = axes.is_none_or(|axes| axes.iter().zip(&input.shape).any(|(&r, &n)| r && n > 4096));
     let batched = input.shape.len() >= 4 && input.shape[0] != 1;
     [
-        breach_if(count > most, B::ALL, "its 32-bit sum can overflow"),
-        breach_if(long || batched, B::ETHOS_U, "it needs batch 1, and axes of at most 4096"),
+        miscomputes_if(count > most, B::ALL, "its 32-bit sum can overflow"),
+        falls_back_if(long || batched, B::ETHOS_U, "it needs batch 1, and axes of at most 4096"),
     ]
     .concat()
 }
@@ -69,7 +75,10 @@ pub(super) fn resolve(axis: i64, rank: usize) -> Result<usize> {
 /// For each axis of `shape`, whether `axes` names it. The runtimes ignore the axes of a scalar.
 fn marked(shape: &[usize], axes: &Tensor) -> Result<Vec<bool>> {
     let mut marked = vec![false; shape.len()];
-    for axis in axes.to_i64()?.into_iter().filter(|_| !shape.is_empty()) {
+    if shape.is_empty() {
+        return Ok(marked);
+    }
+    for axis in axes.to_i64()? {
         marked[resolve(axis, shape.len())?] = true;
     }
     Ok(marked)

@@ -1,15 +1,18 @@
 //! Resizing NHWC images.
 
-use super::elementwise::{Domain, FIRST, breach_if};
+use super::elementwise::{Domain, FIRST};
 use super::{Compute, Descriptor, Kernel, Scales, Site, Version, Violation, single, v};
 use crate::model::schema::{BuiltinOperator as Op, BuiltinOptions, TensorType};
 use crate::model::tensor::Tensor;
 use crate::runtime::kernels::resize::{self, Sampling};
+use crate::runtime::ops::class::Commutes;
+use crate::runtime::ops::violation::{fails_if, falls_back_if};
 use crate::runtime::target::Backends as B;
 use crate::support::error::{Result, ensure, invalid};
 
 pub const OPERATORS: &[Descriptor] = &[
     Descriptor::new(Op::RESIZE_BILINEAR, bilinear)
+        .commutes(Commutes::First)
         .scales(Scales::Averaged)
         .float(B::CPU)
         .int8(B::ALL, v(2, 1, 14))
@@ -17,6 +20,7 @@ pub const OPERATORS: &[Descriptor] = &[
         .refusals(refusals)
         .form_version(|site| if alignment(site).1 { v(3, 2, 2) } else { Version::FIRST }),
     Descriptor::new(Op::RESIZE_NEAREST_NEIGHBOR, nearest)
+        .commutes(Commutes::First)
         .scales(Scales::Selected)
         .micro_types(&[])
         .float(B::CPU)
@@ -55,8 +59,8 @@ fn refusals(site: &Site, _: Compute) -> Vec<Violation> {
     let fits = (height, width) == (1, 1) || factors.iter().any(grows_by);
     let computed_size = site.input(1).is_ok_and(|size| !size.is_constant());
     [
-        breach_if(!fits, B::ETHOS_U, "the Ethos-U55 cannot resize by this factor"),
-        breach_if(computed_size, B::MICRO | B::ETHOS_U, "the new size must be a constant"),
+        falls_back_if(!fits, B::ETHOS_U, "the Ethos-U55 cannot resize by this factor"),
+        fails_if(computed_size, B::MICRO | B::ETHOS_U, "the new size must be a constant"),
     ]
     .concat()
 }

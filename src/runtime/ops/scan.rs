@@ -4,11 +4,13 @@ use std::convert::identity;
 use std::ops::Add;
 
 use super::arithmetic::Accumulator;
-use super::elementwise::{Domain, FIRST, breach_if};
+use super::elementwise::{Domain, FIRST};
 use super::reduce::resolve;
 use super::{Compute, Descriptor, Inputs, Kernel, Site, Version, Violation, single, v};
 use crate::model::schema::{BuiltinOperator as Op, CumsumOptions, TensorType};
 use crate::model::tensor::{Element, Shape, element_count};
+use crate::runtime::ops::class::Class;
+use crate::runtime::ops::violation::{fails_if, falls_back_if};
 use crate::runtime::target::Backends as B;
 use crate::support::error::{Result, ensure};
 
@@ -19,17 +21,17 @@ const fn position(code: Op, int8: B) -> Descriptor {
         .int8(int8, v(2, 1, 14))
         .violations(|site| {
             let wide = site.output(0).is_ok_and(|output| output.dtype == TensorType::INT64);
-            breach_if(wide, B::MICRO, "its output must be int32")
+            fails_if(wide, B::MICRO, "its output must be int32")
         })
         .fragile("rounding ties values that are close")
 }
 
 pub const OPERATORS: &[Descriptor] = &[
-    position(Op::ARG_MAX, B::ALL).refusals(|site, _| {
+    position(Op::ARG_MAX, B::ALL).class(Class::RANKS.union(Class::CHOOSES)).refusals(|site, _| {
         let channels = site.optional_input(0).and_then(|input| input.shape.last());
-        breach_if(channels > Some(&127), B::ETHOS_U, "it has more than 127 channels")
+        falls_back_if(channels > Some(&127), B::ETHOS_U, "it has more than 127 channels")
     }),
-    position(Op::ARG_MIN, B::CPU),
+    position(Op::ARG_MIN, B::CPU).class(Class::CHOOSES),
     Descriptor::new(Op::CUMSUM, cumulative_sum)
         .micro_types(&[])
         .float(B::CPU)

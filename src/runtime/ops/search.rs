@@ -10,11 +10,13 @@ use super::{Descriptor, Kernel, Scales, Site, kernel, single, v};
 use crate::model::schema::{BucketizeOptions, BuiltinOperator as Op, TensorType};
 use crate::model::tensor::{Pool, Shape, Tensor, element_count};
 use crate::runtime::kernels::strided::gather_runs;
+use crate::runtime::ops::class::Class;
 use crate::runtime::target::Backends;
 use crate::support::error::{Result, ensure};
 
 pub const OPERATORS: &[Descriptor] = &[
     Descriptor::new(Op::TOPK_V2, top_k)
+        .class(Class::RANKS.union(Class::CHOOSES))
         .scales(Scales::Selected)
         .int8(Backends::LITERT, v(2, 1, 14))
         .int16(Backends::LITERT, v(3, 2, 13)),

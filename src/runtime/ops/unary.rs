@@ -7,6 +7,7 @@ use crate::model::schema::{BuiltinOperator as Op, TensorType};
 use crate::runtime::kernels::elementary;
 use crate::runtime::kernels::fixed_math::{Rescale, inverse_sqrt};
 use crate::runtime::kernels::tables::{Interpolated, Precision};
+use crate::runtime::ops::class::Class;
 use crate::runtime::target::{Backends as B, Rounding};
 use crate::support::error::Result;
 
@@ -27,6 +28,7 @@ pub const OPERATORS: &[Descriptor] = &[
         .float(B::CPU)
         .fragile("squares span too wide a range"),
     Descriptor::new(Op::EXP, exp)
+        .class(Class::ACTIVATION)
         .float(B::CPU)
         .int8(NOT_ON_MICRO, v(2, 2, 12))
         .int16(NOT_ON_MICRO, v(2, 2, 12))

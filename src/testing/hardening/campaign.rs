@@ -110,7 +110,10 @@ fn supervise(mutants: Range<u64>, ran: &mut usize) -> Option<(u64, String)> {
     }
     let status = child.wait().unwrap();
     assert!(current.is_some() || mutants.is_empty(), "the child tried nothing: {symptom}");
-    current.filter(|_| !status.success()).map(|index| (index, format!("{symptom}{status}")))
+    if status.success() {
+        return None;
+    }
+    current.map(|index| (index, format!("{symptom}{status}")))
 }
 
 fn capped(program: &Path) -> Command {

@@ -129,7 +129,7 @@ impl Case {
 
 impl Written<'_> {
     fn breaches(&self, options: &Options) -> Vec<String> {
-        let mut needed = options.target.backends();
+        let mut needed = options.target.profile().kernels;
         if options.block_size.is_some() {
             needed.remove(crate::runtime::target::Backends::REFERENCE);
         }

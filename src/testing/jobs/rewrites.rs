@@ -28,7 +28,7 @@ fn simplified(model: &mut Model) {
 }
 
 fn legalized(model: &mut Model) {
-    legalize(model, Target::Micro, true).unwrap();
+    legalize(model, Target::Micro.profile(), true).unwrap();
 }
 
 fn then(net: &mut Net, x: ValueId, codes: &[Op]) -> ValueId {

@@ -171,7 +171,7 @@ impl Weights {
             #[inline(always)]
             || {
                 for (row, peaks) in
-                    self.peaks.as_slice().unwrap_or_default().chunks(view.depth).enumerate()
+                    self.peaks.as_slice().expect("standard layout").chunks(view.depth).enumerate()
                 {
                     let pairs = peaks.iter().zip(&columns[view.channels_of(row)]);
                     scaled

@@ -9,6 +9,7 @@ use crate::model::schema::{
 };
 use crate::quantizer::plan::{real_inputs, real_outputs};
 use crate::quantizer::rewrite::edit::floats;
+use crate::runtime::ops::{self, Commutes};
 use crate::support::partition::Partition;
 
 /// Values that share factors. A narrower one, which is padded later, takes the first of them.
@@ -83,19 +84,19 @@ fn commuting_inputs(graph: &Graph, node: &Node) -> Vec<ValueId> {
     let integers =
         |position| node.input(position).and_then(|input| graph[input].tensor().ok()?.to_i64().ok());
     let is_last = |axis: i64| axis == -1 || axis == rank - 1;
-    let joined = match node.code {
-        Op::ADD | Op::SUB | Op::MAXIMUM | Op::MINIMUM => inputs,
-        Op::CONCATENATION if !is_last(node.options::<ConcatenationOptions>().axis.into()) => inputs,
-        Op::MUL if inputs.len() == 2 && first != inputs[1] => {
+    let joined = match ops::descriptor(node).map_or(Commutes::None, |known| known.commutes) {
+        Commutes::All => inputs,
+        Commutes::Concatenation if !is_last(node.options::<ConcatenationOptions>().axis.into()) => {
+            inputs
+        }
+        Commutes::OneFactor if inputs.len() == 2 && first != inputs[1] => {
             let size = |input: &&ValueId| (!graph[**input].is_constant(), graph[**input].len());
             inputs.iter().rev().max_by_key(size).into_iter().copied().collect()
         }
-        Op::MEAN | Op::SUM | Op::REDUCE_MAX
-            if integers(1).is_some_and(|axes| !axes.into_iter().any(is_last)) =>
-        {
+        Commutes::Reduction if integers(1).is_some_and(|axes| !axes.into_iter().any(is_last)) => {
             inputs
         }
-        Op::PAD | Op::PADV2 | Op::MIRROR_PAD => {
+        Commutes::Padding => {
             let fill = node.input(2).map_or(Some(vec![0.0]), |fill| floats(graph, fill));
             let is_neutral =
                 fill.is_some_and(|fill| fill.iter().all(|x| *x == 0.0 || x.abs() > 1e30));
@@ -104,18 +105,7 @@ fn commuting_inputs(graph: &Graph, node: &Node) -> Vec<ValueId> {
                 (is_neutral && integers(1).is_some_and(appends)).then_some(first),
             );
         }
-        Op::RELU
-        | Op::LEAKY_RELU
-        | Op::PRELU
-        | Op::MAX_POOL_2D
-        | Op::AVERAGE_POOL_2D
-        | Op::RESHAPE
-        | Op::SQUEEZE
-        | Op::EXPAND_DIMS
-        | Op::RESIZE_BILINEAR
-        | Op::RESIZE_NEAREST_NEIGHBOR
-        | Op::SPACE_TO_BATCH_ND
-        | Op::BATCH_TO_SPACE_ND => vec![first],
+        Commutes::First => vec![first],
         _ => Vec::new(),
     };
     let fits =

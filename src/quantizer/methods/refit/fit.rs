@@ -79,7 +79,7 @@ impl Equations {
         let run = grid.run(view.columns());
         let rounded = codes.chunks(view.columns()).zip(scales.chunks(per_row));
         for (row, (codes, scales)) in rounded.enumerate().filter(|_| layer.takes_bias()) {
-            let means = self.0[row / rows].1.input_means.as_slice().unwrap_or_default();
+            let means = self.0[row / rows].1.input_means.as_slice().expect("standard layout");
             for ((codes, means), scale) in codes.chunks(run).zip(means.chunks(run)).zip(scales) {
                 bias[row] -= scale
                     * codes
@@ -107,7 +107,7 @@ impl Equations {
         const BAND: usize = 64;
         let view = &layer.view;
         let grid = layer.grid;
-        let weights = weights.as_slice().unwrap_or_default();
+        let weights = weights.as_slice().expect("standard layout");
         // The new bias lies near the old one, or near the mean output if the weights are tiny.
         let bias = view.bias_values(layer.graph)?;
         let least = layer.least_scales(&Vec::from_iter(

@@ -65,7 +65,7 @@ pub fn refit(
         model.graphs.iter_mut().try_for_each(|graph| expand_stored_weights(graph, store))?;
         let order = model[id].order.clone();
         let feed = scope.feed.for_model(&model)?;
-        let program = Program::new(&model, lowering.target.rounding());
+        let program = Program::new(&model, lowering.target.rounding);
         if program.has_resources(id) {
             continue;
         }

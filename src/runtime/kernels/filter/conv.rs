@@ -54,7 +54,8 @@ impl<A: Arithmetic> Conv<A> {
             .axis_chunks_iter(Axis(1), geometry.outputs / (geometry.inputs / channels))
             .map(|group| Packed::new(level, group, pool))
             .collect::<Result<Vec<_>>>()?;
-        let totals = groups.iter().filter(|_| A::STEP > 1).flat_map(Packed::totals).collect();
+        let totals =
+            if A::STEP > 1 { groups.iter().flat_map(Packed::totals).collect() } else { Vec::new() };
         Ok(Self { groups, joined, steps, ends, totals })
     }
 
@@ -112,7 +113,9 @@ impl<A: Arithmetic> Conv<A> {
             });
         }
         pool.recycle(spare);
-        padded.into_iter().for_each(|padded| pool.recycle(padded));
+        if let Some(padded) = padded {
+            pool.recycle(padded);
+        }
         Ok(())
     }
 

@@ -55,7 +55,7 @@ impl WinogradFilter {
         let outputs = weights.ncols();
         let filters = weights.t();
         let filters = filters.as_standard_layout();
-        let filters = filters.as_slice().unwrap_or_default();
+        let filters = filters.as_slice().expect("standard layout");
         let mut points = Pool::default().tensor(TensorType::FLOAT32, &[outputs, POINTS, inputs])?;
         let filters = filters.chunks(9 * inputs);
         for (filter, points) in filters.zip(points.cast_mut().chunks_mut(POINTS * inputs)) {

@@ -108,7 +108,10 @@ impl<A: Arithmetic> Packed<A> {
         let mut words = allocate(pool, A::Sum::TYPE, &shape)?;
         let panel_vectors =
             if dispatch!(level, simd => has_many_registers(simd)) { MOST_VECTORS } else { 2 };
-        for panel in panels(vectors.len(), panel_vectors).filter(|_| steps > 0) {
+        for panel in panels(vectors.len(), panel_vectors) {
+            if steps == 0 {
+                break;
+            }
             let words = &mut words.cast_mut()[panel.start * steps * lanes..];
             for (index, &first) in vectors[panel.clone()].iter().enumerate() {
                 let weights = weights.slice(s![.., first..columns.min(first + lanes)]);
@@ -203,11 +206,15 @@ impl<A: Arithmetic> Packed<A> {
             return;
         };
         let lanes = self.words.shape()[2];
-        let steps = rows.segments.len() * rows.steps;
+        let steps = rows.segments.len().saturating_mul(rows.steps);
         let width = self.columns.max(lanes);
-        assert!(steps > 0 && first_step + steps <= self.steps);
-        assert!(start + segment + (rows.steps - 1) * rows.pitch + A::STEP <= rows.data.len());
-        assert!((rows.starts.len() - 1) * target.stride + width <= target.sums.len());
+        // A sum that wrapped could pass for a small one, so these saturate.
+        assert!(steps > 0 && first_step.saturating_add(steps) <= self.steps);
+        let last_step = (rows.steps - 1).saturating_mul(rows.pitch);
+        let last_read = start.saturating_add(*segment).saturating_add(last_step);
+        assert!(last_read.saturating_add(A::STEP) <= rows.data.len());
+        let last_row = (rows.starts.len() - 1).saturating_mul(target.stride);
+        assert!(last_row.saturating_add(width) <= target.sums.len());
         assert!(!matches!(target.start, Start::Bias(bias) if bias.len() < width));
         for vectors in panels(self.vectors.len(), self.panel_vectors) {
             let rest = &self.words.cast()[vectors.start * self.steps * lanes..];

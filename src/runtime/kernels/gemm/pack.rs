@@ -25,7 +25,7 @@ pub fn pack_vector<A: Arithmetic, S: Simd>(
     if width == lanes && weights.strides()[0] == 1 && whole >= lanes {
         let mut columns = [&[][..]; MOST_LANES];
         for (slot, column) in columns.iter_mut().zip(weights.columns()) {
-            *slot = cast_slice(column.to_slice().unwrap_or_default());
+            *slot = cast_slice(column.to_slice().expect("the stride is 1"));
         }
         for step in overlapping(whole, lanes) {
             let words = cast_slice_mut(&mut words[step * stride..]);
@@ -33,14 +33,19 @@ pub fn pack_vector<A: Arithmetic, S: Simd>(
         }
         done = whole * A::STEP;
     } else if width == lanes && weights.strides()[1] == 1 {
-        let mut rows = weights.rows().into_iter().map(|row| row.to_slice().unwrap_or_default());
+        let mut rows =
+            weights.rows().into_iter().map(|row| row.to_slice().expect("the stride is 1"));
         for words in words.chunks_mut(stride).take(whole) {
             let vector = &mut cast_slice_mut::<_, u32>(words)[..lanes];
             if A::STEP == 1 {
-                vector.copy_from_slice(cast_slice(&rows.next().unwrap_or_default()[..lanes]));
+                vector.copy_from_slice(cast_slice(
+                    &rows.next().expect("each whole step has its rows")[..lanes],
+                ));
                 continue;
             }
-            let mut row = || &cast_slice::<_, u8>(rows.next().unwrap_or_default())[..lanes];
+            let mut row = || {
+                &cast_slice::<_, u8>(rows.next().expect("each whole step has its rows"))[..lanes]
+            };
             let a = row();
             let b = row();
             let c = row();

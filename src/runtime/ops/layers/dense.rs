@@ -99,7 +99,9 @@ pub fn batch_matmul(site: &Site) -> Result<Kernel> {
             Some(product) => product.run_on(left, right, inputs, pool),
             None => multiply_stacks(&numerics, left, right, adj_y, pool),
         };
-        turned.into_iter().for_each(|turned| pool.recycle(turned));
+        if let Some(turned) = turned {
+            pool.recycle(turned);
+        }
         output
     })
 }

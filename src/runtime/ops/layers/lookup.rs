@@ -46,8 +46,7 @@ struct Scales {
 
 impl Scales {
     fn of(site: &Site, table: &Value) -> Result<Self> {
-        let Some(quantization) = table.quantization.as_ref().filter(|_| table.is_quantized())
-        else {
+        let Some(quantization) = table.coding() else {
             return Ok(Self { scales: vec![1.0], zero_points: vec![0.0], run: usize::MAX });
         };
         let stored = |id| site.graph.real_constant(id).map(|tensor| tensor.cast().to_vec());

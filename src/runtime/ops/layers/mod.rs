@@ -17,6 +17,7 @@ pub use transposed::replace_transpose_conv_bias;
 use super::{Descriptor, Layer, LayerForm, LayerKind, Operands, Scales, Site, Version, v};
 use crate::model::numeric::Range;
 use crate::model::schema::BuiltinOperator as Op;
+use crate::runtime::ops::class::Class;
 use crate::runtime::target::Backends;
 
 const fn layer(kind: LayerKind, runs: fn(&Site, LayerForm) -> Backends) -> Layer {
@@ -55,10 +56,10 @@ const fn weighted(
 
 #[rustfmt::skip]
 pub const OPERATORS: &[Descriptor] = &[
-    weighted(Descriptor::new(Op::FULLY_CONNECTED, dense::fully_connected), DENSE, v(4, 1, 14), v(7, 2, 3)),
-    weighted(Descriptor::new(Op::CONV_2D, conv::conv_2d), CONV, v(3, 1, 14), v(4, 2, 3)),
-    weighted(Descriptor::new(Op::DEPTHWISE_CONV_2D, conv::depthwise), DEPTHWISE, v(3, 1, 14), v(5, 2, 3)),
-    weighted(Descriptor::new(Op::TRANSPOSE_CONV, transposed::transpose_conv), TRANSPOSED, v(2, 2, 2), v(2, 2, 2))
+    weighted(Descriptor::new(Op::FULLY_CONNECTED, dense::fully_connected).class(Class::TAKES_ACTIVATION), DENSE, v(4, 1, 14), v(7, 2, 3)),
+    weighted(Descriptor::new(Op::CONV_2D, conv::conv_2d).class(Class::TAKES_ACTIVATION), CONV, v(3, 1, 14), v(4, 2, 3)),
+    weighted(Descriptor::new(Op::DEPTHWISE_CONV_2D, conv::depthwise).class(Class::TAKES_ACTIVATION), DEPTHWISE, v(3, 1, 14), v(5, 2, 3)),
+    weighted(Descriptor::new(Op::TRANSPOSE_CONV, transposed::transpose_conv).class(Class::TAKES_ACTIVATION), TRANSPOSED, v(2, 2, 2), v(2, 2, 2))
         .data(Operands::At(&[2])),
     weighted(Descriptor::new(Op::BATCH_MATMUL, dense::batch_matmul), MATMUL, v(2, 2, 3), v(3, 2, 4))
         .data(Operands::At(&[0, 1])),

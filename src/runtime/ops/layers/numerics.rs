@@ -236,7 +236,7 @@ fn dynamic(site: &Site, layer: &Layer) -> Result<Form> {
     let Some((scales, _)) = channel_parameters(site, layer)
         .filter(|(_, zeros)| is_narrow && zeros.iter().all(|&zero| zero == 0))
     else {
-        let id = site.node.input(layer.weights).filter(|_| weights.is_constant());
+        let id = site.node.input(layer.weights).filter(|&id| site.graph[id].is_constant());
         let id = id.ok_or_else(|| unsupported!("its computed weights are not symmetric"))?;
         return Ok(Form::Float(Some(site.graph.real_constant(id)?)));
     };
@@ -300,9 +300,9 @@ impl Integer {
         let output = site.output_affine(0)?;
         let dtype = site.input(layer.input)?.dtype;
         let output_type = site.output(0)?.dtype;
-        let all = output_type.codes().filter(|_| matches!(output_type.bits(), Some(8 | 16)));
-        let all =
-            all.ok_or_else(|| unsupported!("there is no kernel for {output_type} outputs"))?;
+        let (Some(all), Some(8 | 16)) = (output_type.codes(), output_type.bits()) else {
+            return Err(unsupported!("there is no kernel for {output_type} outputs"));
+        };
         let (scales, zeros) = channel_parameters(site, layer).ok_or_else(|| {
             unsupported!("its weights need one scale, or one for each output channel")
         })?;

@@ -83,7 +83,7 @@ impl Product {
         inputs: &Inputs,
         pool: &mut Pool,
     ) -> Result<Tensor> {
-        let wanted = inputs.optional(0).filter(|_| self.layer.input != 0);
+        let wanted = if self.layer.input == 0 { None } else { inputs.optional(0) };
         let problem = self.pose(input.shape(), weights.shape(), wanted)?;
         let mut output = pool.tensor(self.numerics.output, &problem.output)?;
         if output.is_empty() {

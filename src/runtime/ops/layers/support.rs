@@ -6,6 +6,7 @@ use crate::model::schema::{
     TensorType as Type,
 };
 use crate::model::tensor::element_count;
+use crate::runtime::ops::violation::{fails_if, falls_back_if};
 use crate::runtime::ops::{
     Compute, Granularity, Layer, LayerForm, LayerKind, Site, Version, Violation, activation_bounds,
     v,
@@ -103,33 +104,26 @@ pub fn table(site: &Site, form: LayerForm) -> Backends {
 
 /// The limits on shapes and options that hold for every integer form.
 pub fn refusals(site: &Site, compute: Compute) -> Vec<Violation> {
-    let Some(layer) = layer_of(site).filter(|_| compute.is_integer()) else { return Vec::new() };
-    let mut violations = Vec::new();
-    let mut refuse = |broken: bool, hurts, reason: &str| {
-        violations.extend(broken.then(|| Violation::new(hurts, reason)));
-    };
+    let (Some(layer), Int8 | Int16) = (layer_of(site), compute) else { return Vec::new() };
     let stride = layer.kind.stepping(site).strides.into_iter().max().unwrap_or(1);
-    let npu = Backends::ETHOS_U;
-    match layer.kind {
+    let falls_back = |broken: bool, reason: &str| falls_back_if(broken, Backends::ETHOS_U, reason);
+    let mut violations = match layer.kind {
         LayerKind::Dense => {
             let is_clamp = activation_bounds(site.node.activation()).is_ok();
-            refuse(!is_clamp, Backends::ALL, "its fused activation is not a clamp");
+            fails_if(!is_clamp, Backends::ALL, "its fused activation is not a clamp")
         }
-        LayerKind::Depthwise => refuse(stride > 3, npu, "its stride is above 3"),
-        LayerKind::Transposed => refuse(stride > 2, npu, "its stride is above 2"),
+        LayerKind::Depthwise => falls_back(stride > 3, "its stride is above 3"),
+        LayerKind::Transposed => falls_back(stride > 2, "its stride is above 2"),
         LayerKind::MatMul => {
-            refuse(compute == Int16, npu, "only Ethos-U85 multiplies int16 matrices")
+            falls_back(compute == Int16, "only Ethos-U85 multiplies int16 matrices")
         }
-        LayerKind::Conv | LayerKind::Table => {}
-    }
+        LayerKind::Conv | LayerKind::Table => Vec::new(),
+    };
     if layer.bias.is_some() {
         let mut parameters =
             site.optional_input(layer.weights).into_iter().chain(bias(site, &layer));
-        refuse(
-            parameters.any(|value| !value.is_constant()),
-            npu,
-            "its weights or bias are computed",
-        );
+        let is_computed = parameters.any(|value| !value.is_constant());
+        violations.extend(falls_back(is_computed, "its weights or bias are computed"));
     }
     violations
 }

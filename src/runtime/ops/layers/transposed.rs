@@ -107,9 +107,11 @@ pub fn transpose_conv_bias(site: &Site) -> Result<Kernel> {
 /// whether the node was one, with a fixed output shape.
 pub fn replace_transpose_conv_bias(graph: &mut Graph, id: NodeId) -> Result<bool> {
     let node = &graph[id];
-    let is_custom = node.code == BuiltinOperator::CUSTOM;
+    if node.code != BuiltinOperator::CUSTOM {
+        return Ok(false);
+    }
     let (&[Some(input), Some(weights), Some(bias)], &[output], Some(MEDIAPIPE_NAME)) =
-        (&node.inputs[..], &node.outputs[..], node.custom_code.as_deref().filter(|_| is_custom))
+        (&node.inputs[..], &node.outputs[..], node.custom_code.as_deref())
     else {
         return Ok(false);
     };

@@ -4,6 +4,7 @@ use super::numerics::{bias, channel_parameters, declared_bias_type};
 use super::support::{has_int4_path, layer_of};
 use crate::model::ir::{Details, Quantization, Value};
 use crate::model::schema::TensorType as Type;
+use crate::runtime::ops::violation::{falls_back_if, miscomputes_if};
 use crate::runtime::ops::{Compute, Granularity, Layer, LayerForm, LayerKind, Site, Violation};
 use crate::runtime::target::Backends;
 
@@ -50,7 +51,7 @@ impl<'a> Audit<'a> {
 
     fn flag(&mut self, broken: bool, hurts: Backends, reason: impl Into<String>) {
         if broken && !hurts.is_empty() {
-            self.found.push(Violation::new(hurts, reason));
+            self.found.push(Violation::fails(hurts, reason));
         }
     }
 
@@ -96,7 +97,12 @@ impl<'a> Audit<'a> {
             "{spread} {dtype} weights with {} activations are refused or computed wrongly here",
             self.activations
         );
-        self.flag(true, asked - runs, reason);
+        let hurts = asked - runs;
+        if hurts == Backends::ETHOS_U && bits >= 8 {
+            self.found.extend(falls_back_if(true, hurts, &reason));
+        } else {
+            self.flag(true, hurts, reason);
+        }
     }
 
     fn zero_points(&mut self, quantization: &Quantization) {
@@ -135,11 +141,19 @@ impl<'a> Audit<'a> {
         match self.weights.dtype {
             Type::INT8 => {
                 let hurts = Backends::REFERENCE | Backends::BUILTIN;
-                self.flag(bytes.contains(&0x80), hurts, "its weights use the code -128");
+                self.found.extend(miscomputes_if(
+                    bytes.contains(&0x80),
+                    hurts,
+                    "its weights use the code -128",
+                ));
             }
             Type::INT4 if has_int4_path(self.site) => {
                 let used = bytes.iter().any(|byte| byte & 0xf == 8 || byte >> 4 == 8);
-                self.flag(used, Backends::BUILTIN, "its weights use the code -8");
+                self.found.extend(miscomputes_if(
+                    used,
+                    Backends::BUILTIN,
+                    "its weights use the code -8",
+                ));
             }
             _ => {}
         }
@@ -192,7 +206,11 @@ impl<'a> Audit<'a> {
         const BIAS_LIMIT: u64 = 1 << 39;
         let bias = bias(self.site, &self.layer).and_then(|bias| bias.tensor().ok()?.to_i64().ok());
         let too_wide = bias.iter().flatten().any(|bias| bias.unsigned_abs() >= BIAS_LIMIT);
-        self.flag(too_wide, Backends::ETHOS_U, "its bias needs more than 40 bits");
+        self.found.extend(falls_back_if(
+            too_wide,
+            Backends::ETHOS_U,
+            "its bias needs more than 40 bits",
+        ));
 
         let by_output =
             matches!(self.layer.kind, LayerKind::Dense | LayerKind::Conv | LayerKind::Transposed);
@@ -203,7 +221,7 @@ impl<'a> Audit<'a> {
             let mut channels = bytes.chunks((self.weights.len() / outputs).max(1));
             let too_heavy = channels.any(|c| c.iter().map(magnitude).sum::<u64>() > MOST_MAGNITUDE);
             let reason = format!("the weights of a channel add up to more than {MOST_MAGNITUDE}");
-            self.flag(too_heavy, Backends::ETHOS_U, reason);
+            self.found.extend(falls_back_if(too_heavy, Backends::ETHOS_U, &reason));
         }
     }
 }

@@ -14,7 +14,7 @@ pub const OPERATORS: &[Descriptor] = &[
         .int16(Backends::LITERT, v(4, 2, 4))
         .form_version(gather_version)
         .refusals(|site, _| index_limits(site))
-        .violations(gather_breaches),
+        .violations(gather_violations),
     moving(Op::GATHER_ND, gather_nd)
         .int8(Backends::CPU, v(1, 1, 14))
         .int16(Backends::LITERT, v(3, 2, 5))
@@ -31,20 +31,20 @@ fn gather_version(site: &Site) -> Version {
 fn index_limits(site: &Site) -> Vec<Violation> {
     let wide = site.optional_input(1).filter(|indices| indices.dtype != TensorType::INT32);
     let violation =
-        wide.map(|i| Violation::new(Backends::MICRO, format!("its indices are {}", i.dtype)));
+        wide.map(|i| Violation::fails(Backends::MICRO, format!("its indices are {}", i.dtype)));
     violation.into_iter().collect()
 }
 
-fn gather_breaches(site: &Site) -> Vec<Violation> {
+fn gather_violations(site: &Site) -> Vec<Violation> {
     let mut violations = index_limits(site);
     let Some(table) = site.optional_input(0) else { return violations };
     if table.is_quantized() && table.affine().is_none() {
-        violations.push(Violation::new(Backends::ALL, "its table has more than one scale"));
+        violations.push(Violation::fails(Backends::ALL, "its table has more than one scale"));
     }
     let along = axis(site.options::<GatherOptions>().axis, table.shape.len());
     let odd_rows = along.is_ok_and(|along| element_count(&table.shape[along + 1..]) % 2 == 1);
     if table.dtype == TensorType::INT4 && odd_rows {
-        violations.push(Violation::new(Backends::ALL, "its int4 rows do not fill whole bytes"));
+        violations.push(Violation::fails(Backends::ALL, "its int4 rows do not fill whole bytes"));
     }
     violations
 }

@@ -8,6 +8,7 @@ use crate::model::schema::{
 };
 use crate::model::tensor::{Pool, Shape, Tensor};
 use crate::runtime::kernels::strided::Layout;
+use crate::runtime::ops::class::{Commutes, NoiseGain};
 use crate::runtime::ops::{Descriptor, Kernel, Operand, Operands, Outputs, Site, Violation};
 use crate::runtime::ops::{activation_bounds, kernel, single, v};
 use crate::runtime::target::Backends;
@@ -15,12 +16,15 @@ use crate::support::error::{Result, ensure};
 
 pub const OPERATORS: &[Descriptor] = &[
     moving(Op::CONCATENATION, concatenation)
+        .noise_gain(NoiseGain::Sum)
+        .commutes(Commutes::Concatenation)
         .data(Operands::All)
         .int8(Backends::ALL, v(2, 1, 14))
         .int16(Backends::ALL, v(3, 2, 3))
         .refusals(|site, _| concatenation_limits(site))
         .violations(concatenation_limits),
     moving(Op::PACK, pack)
+        .noise_gain(NoiseGain::Sum)
         .data(Operands::All)
         .int8(Backends::ALL, v(2, 1, 14))
         .int16(Backends::ALL, v(3, 2, 3)),
@@ -35,10 +39,10 @@ pub const OPERATORS: &[Descriptor] = &[
 fn concatenation_limits(site: &Site) -> Vec<Violation> {
     let mut violations = Vec::new();
     if site.node.inputs.len() > 10 {
-        violations.push(Violation::new(Backends::MICRO, "it has more than 10 inputs"));
+        violations.push(Violation::fails(Backends::MICRO, "it has more than 10 inputs"));
     }
     if site.node.activation() != ActivationFunctionType::NONE {
-        violations.push(Violation::new(Backends::CPU, "it has a fused activation"));
+        violations.push(Violation::fails(Backends::CPU, "it has a fused activation"));
     }
     violations
 }
@@ -65,7 +69,7 @@ fn concatenation(site: &Site) -> Result<Kernel> {
 /// The new codes of each input that needs them. Only uint8 may mix scales.
 fn uint8_rescalings(site: &Site) -> Result<Vec<(usize, [u8; 256])>> {
     let output = site.output(0)?;
-    let Some(to) = output.affine().filter(|_| output.dtype == TensorType::UINT8) else {
+    let (TensorType::UINT8, Some(to)) = (output.dtype, output.affine()) else {
         return Ok(Vec::new());
     };
     let table = |from: Affine| {

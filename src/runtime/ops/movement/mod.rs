@@ -40,7 +40,7 @@ fn rank_limits(site: &Site, limits: &[(Backends, usize)]) -> Vec<Violation> {
     let rank = rank(site).max(site.output(0).map_or(0, |output| output.shape.len()));
     let past = limits.iter().filter(|&&(_, most)| rank > most);
     past.map(|&(hurts, most)| {
-        Violation::new(hurts, format!("it has {rank} axes, more than {most}"))
+        Violation::fails(hurts, format!("it has {rank} axes, more than {most}"))
     })
     .collect()
 }

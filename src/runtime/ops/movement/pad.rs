@@ -6,6 +6,7 @@ use crate::model::schema::{
 };
 use crate::model::tensor::{Pool, Shape, Tensor};
 use crate::runtime::kernels::strided::Layout;
+use crate::runtime::ops::class::Commutes;
 use crate::runtime::ops::{Descriptor, Kernel, Operands, Site, single, v};
 use crate::runtime::target::Backends;
 use crate::support::error::{Result, ensure, invalid};
@@ -18,9 +19,10 @@ const fn padding(code: Op) -> Descriptor {
 }
 
 pub const OPERATORS: &[Descriptor] = &[
-    padding(Op::PAD),
-    padding(Op::PADV2).data(Operands::At(&[0, 2])),
+    padding(Op::PAD).commutes(Commutes::Padding),
+    padding(Op::PADV2).commutes(Commutes::Padding).data(Operands::At(&[0, 2])),
     moving(Op::MIRROR_PAD, mirror_pad)
+        .commutes(Commutes::Padding)
         .int8(Backends::ALL, v(2, 2, 3))
         .int16(Backends::LITERT, v(3, 2, 12)),
     moving(Op::DILATE, dilate).data(Operands::At(&[0, 2])).float(Backends::LITERT),

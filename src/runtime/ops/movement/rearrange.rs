@@ -7,6 +7,8 @@ use crate::model::schema::{
     BuiltinOperator as Op, DepthToSpaceOptions, ReverseSequenceOptions, SpaceToDepthOptions,
 };
 use crate::model::tensor::{Shape, Tensor, element_count};
+use crate::runtime::ops::class::Commutes;
+use crate::runtime::ops::violation::miscomputes_if;
 use crate::runtime::ops::{Compute, Descriptor, Kernel, Site, Violation, single, v};
 use crate::runtime::target::Backends;
 use crate::support::error::{Result, ensure, invalid};
@@ -35,11 +37,12 @@ pub const OPERATORS: &[Descriptor] = &[
     moving(Op::DEPTH_TO_SPACE, depth_to_space).int8(Backends::CPU, v(1, 2, 5)),
     moving(Op::SPACE_TO_DEPTH, space_to_depth).int8(Backends::CPU, v(2, 1, 14)),
     batching(Op::SPACE_TO_BATCH_ND, space_to_batch)
+        .commutes(Commutes::First)
         .refusals(|site, compute| raw_padding(site, compute == Compute::Int8))
         .violations(|site| {
             raw_padding(site, site.output_affine(0).is_ok_and(|a| a.zero_point != 0))
         }),
-    batching(Op::BATCH_TO_SPACE_ND, batch_to_space),
+    batching(Op::BATCH_TO_SPACE_ND, batch_to_space).commutes(Commutes::First),
     moving(Op::REVERSE_V2, reverse)
         .int8(Backends::CPU, v(3, 2, 5))
         .int16(Backends::CPU, v(1, 1, 14)),
@@ -52,7 +55,7 @@ fn raw_padding(site: &Site, has_zero_point: bool) -> Vec<Violation> {
     let margins = site.constant(2).ok().flatten();
     let pads = margins.is_none_or(|margins| margins.bytes().iter().any(|&byte| byte != 0));
     let reason = "it pads with the code 0, whatever the zero point";
-    Violation::among([(has_zero_point && pads, Backends::MICRO, reason)])
+    miscomputes_if(has_zero_point && pads, Backends::MICRO, reason)
 }
 
 fn axes(tensor: &Tensor, rank: usize) -> Result<Shape> {

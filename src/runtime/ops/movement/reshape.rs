@@ -3,6 +3,7 @@
 use super::{axis, integers, length, moving, scalar};
 use crate::model::schema::{BuiltinOperator as Op, ReshapeOptions, SqueezeOptions, TensorType};
 use crate::model::tensor::{Shape, element_count};
+use crate::runtime::ops::class::{Class, Commutes};
 use crate::runtime::ops::{Descriptor, Kernel, Site, Version, single, v};
 use crate::runtime::target::Backends;
 use crate::support::error::{Result, ensure};
@@ -12,9 +13,11 @@ const fn reshaping(code: Op, prepare: fn(&Site) -> Result<Kernel>, version: Vers
 }
 
 pub const OPERATORS: &[Descriptor] = &[
-    reshaping(Op::RESHAPE, reshape, v(1, 1, 5)),
-    reshaping(Op::SQUEEZE, squeeze, v(1, 1, 6)),
-    reshaping(Op::EXPAND_DIMS, expand_dims, v(1, 1, 10)),
+    reshaping(Op::RESHAPE, reshape, v(1, 1, 5)).class(Class::RESHAPES).commutes(Commutes::First),
+    reshaping(Op::SQUEEZE, squeeze, v(1, 1, 6)).class(Class::RESHAPES).commutes(Commutes::First),
+    reshaping(Op::EXPAND_DIMS, expand_dims, v(1, 1, 10))
+        .class(Class::RESHAPES)
+        .commutes(Commutes::First),
     Descriptor::new(Op::BITCAST, bitcast),
     // A sparse constant is already dense when a kernel gets it.
     moving(Op::DENSIFY, |_| single(|inputs, pool| inputs.take(0, pool)))

@@ -8,7 +8,8 @@ use crate::model::schema::{BuiltinOperator as Op, TensorType};
 use crate::model::tensor::{Element, Shape, Tensor, element_count};
 use crate::runtime::kernels::lanes::{larger, smaller};
 use crate::runtime::kernels::strided::Layout;
-use crate::runtime::ops::{Compute, Descriptor, Kernel, Operands, Site, Violation, single, v};
+use crate::runtime::ops::violation::miscomputes_if;
+use crate::runtime::ops::{Compute, Descriptor, Kernel, Operands, Site, single, v};
 use crate::runtime::target::Backends;
 use crate::support::error::{Result, ensure, invalid, unsupported};
 
@@ -18,12 +19,10 @@ const fn zero_filling(code: Op, prepare: fn(&Site) -> Result<Kernel>) -> Descrip
     moving(code, prepare)
         .float(Backends::LITERT)
         .int8(Backends::LITERT, v(1, 2, 1))
-        .refusals(|_, compute| {
-            Violation::among([(compute == Compute::Int8, Backends::ALL, REASON)])
-        })
+        .refusals(|_, compute| miscomputes_if(compute == Compute::Int8, Backends::ALL, REASON))
         .violations(|site| {
             let shifted = site.output_affine(0).is_ok_and(|affine| affine.zero_point != 0);
-            Violation::among([(shifted, Backends::ALL, REASON)])
+            miscomputes_if(shifted, Backends::ALL, REASON)
         })
 }
 

@@ -5,6 +5,7 @@ use super::{whole, write};
 use crate::model::schema::{BuiltinOperator as Op, StridedSliceOptions};
 use crate::model::tensor::Shape;
 use crate::runtime::kernels::strided::Layout;
+use crate::runtime::ops::violation::Effect;
 use crate::runtime::ops::{Descriptor, Kernel, Operands, Site, Violation, single, v};
 use crate::runtime::target::Backends;
 use crate::support::error::{Result, ensure};
@@ -36,7 +37,7 @@ fn strided_slice_limits(site: &Site) -> Vec<Violation> {
     let options: StridedSliceOptions = site.options();
     let is_rare = options.offset || options.ellipsis_mask | options.new_axis_mask != 0;
     let rare = (is_rare, Backends::MICRO, "it has an ellipsis, a new axis or relative ends");
-    [rank_limits(site, &[(Backends::MICRO, 4)]), Violation::among([rare])].concat()
+    [rank_limits(site, &[(Backends::MICRO, 4)]), Violation::among(Effect::Fails, [rare])].concat()
 }
 
 fn slice(_: &Site) -> Result<Kernel> {

@@ -7,6 +7,7 @@ use crate::model::numeric::{Affine, Codes, Range};
 use crate::model::schema::{BuiltinOptions, TensorType};
 use crate::model::tensor::Pool;
 use crate::runtime::ops::movement::integer_tensor;
+use crate::runtime::ops::violation::Effect;
 use crate::runtime::ops::{Compute, Site, Violation, descriptor};
 use crate::runtime::target::Backends;
 use crate::support::error::{Result, ensure, unsupported};
@@ -25,17 +26,23 @@ pub fn refusals(site: &Site, data: &[usize]) -> Vec<Violation> {
             shared |= mentions.chain(borders).filter(|&other| other == id).count() > 1;
         }
     }
-    Violation::among([
-        (computed, Backends::ALL, "its weights are not constants"),
-        (shared, Backends::ALL, "its state is used elsewhere too"),
-    ])
+    Violation::among(
+        Effect::Fails,
+        [
+            (computed, Backends::ALL, "its weights are not constants"),
+            (shared, Backends::ALL, "its state is used elsewhere too"),
+        ],
+    )
 }
 
 /// What any recurrent node of a file can get wrong.
 pub fn violations(site: &Site) -> Vec<Violation> {
     let mut operands = site.node.operands().map(|id| &site.graph[id]);
     let per_channel = operands.any(|value| value.is_quantized() && value.affine().is_none());
-    Violation::among([(per_channel, Backends::ALL, "some of its weights have more than one scale")])
+    Violation::among(
+        Effect::Fails,
+        [(per_channel, Backends::ALL, "some of its weights have more than one scale")],
+    )
 }
 
 /// A node that is being rewritten. Methods that take a position do nothing if it is vacant.

@@ -10,6 +10,7 @@ use crate::model::schema::{
 };
 use crate::runtime::kernels::recurrent::Gates;
 use crate::runtime::kernels::recurrent::float::{Activation, Feedback, Gate, Lstm, Projection};
+use crate::runtime::ops::violation::{Effect, miscomputes_if};
 use crate::runtime::ops::{Compute, Descriptor, Kernel, Site, Violation, v};
 use crate::runtime::target::Backends;
 use crate::support::error::{Result, ensure, unsupported};
@@ -28,7 +29,7 @@ pub const OPERATORS: &[Descriptor] = &[
         .form_version(|site| hybrid_version(site, v(2, 1, 14), v(3, 2, 3))),
     Descriptor::new(Op::BIDIRECTIONAL_SEQUENCE_LSTM, bidirectional)
         .refusals(|site, _| lower::refusals(site, &[0, SECOND_INPUT]))
-        .violations(bidirectional_breaches)
+        .violations(bidirectional_violations)
         .lower_state(|graph, node, compute, _| {
             let weights =
                 [FORWARD, BACKWARD].iter().flat_map(Positions::weights).collect::<Vec<_>>();
@@ -186,31 +187,34 @@ fn limits(site: &Site, compute: Compute) -> Vec<Violation> {
     let diagonal = site.optional_input(ONLY.feedback(1)).is_some_and(|v| v.shape.len() == 1);
     let projects = has(site, Some(ONLY.projection()));
     let tanh = Options::of(site).activation == ActivationFunctionType::TANH;
-    Violation::among([
-        (compute == Compute::Dynamic, EMBEDDED, "it has integer weights and float data"),
-        (!has(site, Some(ONLY.input(0))), EMBEDDED, "its input and forget gates are coupled"),
-        (has(site, ONLY.peephole(1)), EMBEDDED, "it has peepholes"),
-        (projects, EMBEDDED, "it has a projection"),
-        // LiteRT's integer kernel takes the width of the output for that of the peepholes.
-        (
-            projects && has(site, ONLY.peephole(1)),
-            integer_only,
-            "it has peepholes and a projection",
-        ),
-        (has(site, ONLY.norm(1)), EMBEDDED, "it has layer norms"),
-        (diagonal, integer_only, "its recurrent weights are diagonal"),
-        (!tanh, integer_only, "its activation is not TANH"),
-    ])
+    Violation::among(
+        Effect::Fails,
+        [
+            (compute == Compute::Dynamic, EMBEDDED, "it has integer weights and float data"),
+            (!has(site, Some(ONLY.input(0))), EMBEDDED, "its input and forget gates are coupled"),
+            (has(site, ONLY.peephole(1)), EMBEDDED, "it has peepholes"),
+            (projects, EMBEDDED, "it has a projection"),
+            // LiteRT's integer kernel takes the width of the output for that of the peepholes.
+            (
+                projects && has(site, ONLY.peephole(1)),
+                integer_only,
+                "it has peepholes and a projection",
+            ),
+            (has(site, ONLY.norm(1)), EMBEDDED, "it has layer norms"),
+            (diagonal, integer_only, "its recurrent weights are diagonal"),
+            (!tanh, integer_only, "its activation is not TANH"),
+        ],
+    )
 }
 
 fn refusals(site: &Site, compute: Compute) -> Vec<Violation> {
     let mut refusals = [limits(site, compute), lower::refusals(site, &[0])].concat();
     if compute.is_integer() && has(site, ONLY.norm(1)) {
         refusals
-            .push(Violation::new(Backends::ALL, "the inputs of its layer norms have no ranges"));
+            .push(Violation::fails(Backends::ALL, "the inputs of its layer norms have no ranges"));
     }
     if site.options::<LSTMOptions>().kernel_type != LSTMKernelType::FULL {
-        refusals.push(Violation::new(Backends::ALL, "it uses the basic kernel"));
+        refusals.push(Violation::fails(Backends::ALL, "it uses the basic kernel"));
     }
     refusals
 }
@@ -226,10 +230,10 @@ fn violations(site: &Site) -> Vec<Violation> {
 }
 
 /// LiteRT looks for each sequence's state as far apart as the rows of the merged output.
-fn bidirectional_breaches(site: &Site) -> Vec<Violation> {
+fn bidirectional_violations(site: &Site) -> Vec<Violation> {
     let Options { merge_outputs, time_major, .. } = Options::of(site);
     let batched = site.optional_input(0).is_some_and(|input| input.shape.first() > Some(&1));
     let misplaced = merge_outputs && !time_major && batched;
     let reason = "it merges its outputs for several sequences that are not time-major";
-    [lower::violations(site), Violation::among([(misplaced, Backends::LITERT, reason)])].concat()
+    [lower::violations(site), miscomputes_if(misplaced, Backends::LITERT, reason)].concat()
 }

@@ -12,6 +12,7 @@ use crate::runtime::kernels::recurrent::Gates;
 use crate::runtime::kernels::recurrent::integer::{
     GATE_FRACTION, Gate, Lstm, Norm, Peephole, Rescaling, step_of,
 };
+use crate::runtime::ops::violation::Effect;
 use crate::runtime::ops::{Site, Violation};
 use crate::runtime::target::{Backends, Rounding};
 use crate::support::error::{Result, invalid};
@@ -166,22 +167,25 @@ pub(super) fn violations(site: &Site) -> Vec<Violation> {
         .is_some_and(|memory| memory.zero_point == 0 && memory_fraction(memory.scale).is_some());
     let unprojected = intermediates.get(UNPROJECTED).map(|&id| site.graph[id].affine());
     let projects = site.optional_input(AT.projection()).is_some();
-    Violation::among([
-        (
-            !sound_memory,
-            Backends::ALL,
-            "its cell state needs a scale from 2^-15 to 2^-9, a power of two",
-        ),
-        (
-            site.output(0).ok().and_then(Value::affine) != hidden,
-            Backends::ALL,
-            "its output and its hidden state differ in scale or zero point",
-        ),
-        (intermediates.len() != 5, Backends::LITERT, "it does not have five intermediates"),
-        (
-            !projects && unprojected.is_some_and(|unprojected| unprojected != hidden),
-            Backends::LITERT,
-            "its last intermediate and its hidden state differ in scale or zero point",
-        ),
-    ])
+    Violation::among(
+        Effect::Fails,
+        [
+            (
+                !sound_memory,
+                Backends::ALL,
+                "its cell state needs a scale from 2^-15 to 2^-9, a power of two",
+            ),
+            (
+                site.output(0).ok().and_then(Value::affine) != hidden,
+                Backends::ALL,
+                "its output and its hidden state differ in scale or zero point",
+            ),
+            (intermediates.len() != 5, Backends::LITERT, "it does not have five intermediates"),
+            (
+                !projects && unprojected.is_some_and(|unprojected| unprojected != hidden),
+                Backends::LITERT,
+                "its last intermediate and its hidden state differ in scale or zero point",
+            ),
+        ],
+    )
 }

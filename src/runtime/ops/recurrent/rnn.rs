@@ -6,6 +6,7 @@ use super::sequence::{self, Direction};
 use super::{Options, hybrid_version, is_hybrid};
 use crate::model::schema::BuiltinOperator as Op;
 use crate::runtime::kernels::recurrent::float::{Feedback, Gate};
+use crate::runtime::ops::violation::miscomputes_if;
 use crate::runtime::ops::{Compute, Descriptor, Kernel, Site, Violation, v};
 use crate::runtime::target::Backends;
 use crate::support::error::Result;
@@ -45,7 +46,7 @@ pub const OPERATORS: &[Descriptor] = &[
 fn limits(site: &Site, hybrid: bool) -> Vec<Violation> {
     let both_ways = site.node.code == Op::BIDIRECTIONAL_SEQUENCE_RNN;
     let is_wrong = hybrid && both_ways && Options::of(site).time_major;
-    Violation::among([(is_wrong, Backends::LITERT, "it is time-major, and has integer weights")])
+    miscomputes_if(is_wrong, Backends::LITERT, "it is time-major, and has integer weights")
 }
 
 fn unidirectional(site: &Site) -> Result<Kernel> {

@@ -12,6 +12,7 @@ use crate::model::schema::{
 };
 use crate::runtime::kernels::recurrent::{Cell, float, integer};
 use crate::runtime::ops::site::sound_affine;
+use crate::runtime::ops::violation::Effect;
 use crate::runtime::ops::{Compute, Descriptor, Kernel, Site, Violation, v};
 use crate::runtime::target::Backends;
 use crate::support::error::{Result, ensure, invalid};
@@ -36,11 +37,18 @@ pub const OPERATORS: &[Descriptor] = &[Descriptor::new(Op::SVDF, prepare)
 fn limits(site: &Site, compute: Compute) -> Vec<Violation> {
     let integer = compute.is_integer();
     let activation = Options::of(site).activation;
-    Violation::among([
-        (compute == Compute::Dynamic, Backends::MICRO, "it has integer weights and float data"),
-        (integer && activation != Activation::RELU, Backends::LITERT, "its activation is not RELU"),
-        (integer && activation == Activation::TANH, Backends::MICRO, "its activation is TANH"),
-    ])
+    Violation::among(
+        Effect::Fails,
+        [
+            (compute == Compute::Dynamic, Backends::MICRO, "it has integer weights and float data"),
+            (
+                integer && activation != Activation::RELU,
+                Backends::LITERT,
+                "its activation is not RELU",
+            ),
+            (integer && activation == Activation::TANH, Backends::MICRO, "its activation is TANH"),
+        ],
+    )
 }
 
 fn violations(site: &Site) -> Vec<Violation> {
@@ -50,7 +58,8 @@ fn violations(site: &Site) -> Vec<Violation> {
         (false, _) => Compute::Int8,
     };
     let narrow = (has_type(site, MEMORY, TensorType::INT8), Backends::LITERT, "its state is int8");
-    [limits(site, compute), lower::violations(site), Violation::among([narrow])].concat()
+    [limits(site, compute), lower::violations(site), Violation::among(Effect::Fails, [narrow])]
+        .concat()
 }
 
 fn prepare(site: &Site) -> Result<Kernel> {
