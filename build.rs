@@ -85,7 +85,10 @@ fn table(name: &str, members: &[&str], kinds: &HashMap<&str, Kind>) -> String {
         let (member, default) = member.split_once(" = ").unwrap_or((member, ""));
         let (field, declared) = member.split_once(": ").expect("a field is `name: type`");
         let kind = kinds.get(declared).copied();
-        let rust = field_type(declared, kinds);
+        let mut rust = field_type(declared, kinds);
+        if attributes.contains("keep_empty") {
+            rust = format!("Option<{rust}>");
+        }
         let default = match (default, kind) {
             ("", _) => "Default::default()".to_owned(),
             (member, Some(Kind::Enum)) => format!("{declared}::{member}"),

@@ -40,6 +40,7 @@
 
 mod commands;
 mod data;
+mod measure;
 mod model;
 mod quantizer;
 mod runtime;
@@ -56,24 +57,26 @@ mod cli;
 #[cfg(feature = "python")]
 mod python;
 
-pub use commands::check::{
-    Accuracy, ChannelScore, Channels, Check, CheckOptions, Gate, Gates, LayerScore, OutputKind,
-    OutputScore, Perplexity, SampleScore, SmallChannels, check,
-};
+pub use commands::calibrate::{Calibration, calibrate};
+pub use commands::check::{Check, CheckOptions, Gate, Gates, LayerScore, SampleScore, check};
 pub use commands::inspect::{
     Border, Breach, Inspection, LayerCost, OperatorCount, Signature, inspect,
 };
-pub use commands::options::{Activations, Io, NamedRange, Options, RangeMethod};
-pub use commands::quantize::{
-    Basis, Calibration, Measurement, OutputError, Quantized, Summary, calibrate, quantize,
-};
+pub use commands::options::{Activations, Options};
+pub use commands::quantize::{Basis, Measurement, OutputError, Quantized, Summary, quantize};
 pub use commands::recipe::Recipe;
 pub use commands::report::{FloatOperator, Report, TensorHistogram};
 pub use commands::run::{RunOptions, RunOutput, RunSummary, run, run_to_npz};
 pub use data::{Data, ImageOptions, InputKey, Normalization, Resize};
+pub use measure::{
+    Accuracy, ChannelScore, Channels, OutputKind, OutputScore, Perplexity, SmallChannels,
+    Unmeasured,
+};
 pub use model::numeric::{Affine, Range};
 pub use model::schema::TensorType;
 pub use model::tensor::{Element, Tensor};
+pub use quantizer::methods::{MethodReport, MethodStatus};
+pub use quantizer::request::{Io, NamedRange, RangeMethod};
 pub use runtime::ops::{Effect, WeightType};
 pub use runtime::target::{Rounding, Target};
 pub use support::error::{Error, ErrorKind, Printable, Result};

@@ -6,11 +6,11 @@ use std::path::Path;
 /// The children of each module that has layers, from the bottom up. `cli`, `python` and `testing`
 /// may use anything.
 const LAYERS: [(&str, &str); 5] = [
-    ("", "support model runtime tflite data quantizer commands"),
+    ("", "support model runtime tflite data measure quantizer commands"),
     ("model", "numeric schema tensor ir"),
     ("runtime", "target kernels ops interpreter"),
-    ("quantizer", "calibrate plan weights rewrite lower methods search"),
-    ("commands", "options recipe run check inspect report quantize"),
+    ("quantizer", "request tuning analysis calibrate rewrite plan weights lower methods search"),
+    ("commands", "options recipe run check inspect report distinct calibrate quantize"),
 ];
 
 /// The source of a file or a folder, without comments and tests.

@@ -23,7 +23,10 @@ pub struct Args {
 pub fn run(args: Args, console: &Console) -> Result<Status> {
     let model = ModelFile::open(&args.model)?;
     let data = args.reading.data(&args.calibration);
-    console.claim_output(&args.output, data.paths().chain(model.path()))?;
+    console.claim_output(
+        &args.output,
+        data.files()?.iter().map(PathBuf::as_path).chain(model.path()),
+    )?;
     let calibration = calibrate(&model, &data, console)?;
     calibration.save(&args.output)?;
     console.notices(&calibration.notices);

@@ -38,7 +38,9 @@ pub fn run(args: Args, console: &Console) -> Result<Status> {
     let reference = ModelFile::open(&args.float)?.section(args.section);
     let candidate = ModelFile::open(&args.quantized)?;
     let data = args.random.map_or_else(|| args.reading.data(&args.data), |n| Data::random(n, 0));
-    let mut taken: Vec<_> = data.paths().chain([&*args.float, &args.quantized]).collect();
+    let samples = data.files()?;
+    let mut taken: Vec<_> =
+        samples.iter().map(PathBuf::as_path).chain([&*args.float, &args.quantized]).collect();
     for path in args.junit.iter().chain(&args.report) {
         console.claim_output(path, taken.iter().copied())?;
         taken.push(path);

@@ -33,7 +33,8 @@ pub struct Args {
 pub fn run(args: Args, console: &Console) -> Result<Status> {
     let model = ModelFile::open(&args.model)?;
     let data = args.reading.data(&args.calibration);
-    let mut taken = Vec::from_iter(data.paths().chain(model.path()));
+    let samples = data.files()?;
+    let mut taken = Vec::from_iter(samples.iter().map(PathBuf::as_path).chain(model.path()));
     taken.extend(args.options.statistics.iter().map(PathBuf::as_path));
     taken.extend(args.options.recipe.iter().map(Path::new));
     for path in [&args.output].into_iter().chain(&args.report).chain(&args.save_recipe) {

@@ -28,7 +28,10 @@ pub struct Args {
 pub fn run(args: Args, console: &Console) -> Result<Status> {
     let model = ModelFile::open(&args.model)?.section(args.section);
     let data = args.reading.data(&args.data);
-    console.claim_output(&args.output, data.paths().chain(model.path()))?;
+    console.claim_output(
+        &args.output,
+        data.files()?.iter().map(PathBuf::as_path).chain(model.path()),
+    )?;
     let summary = run_to_npz(&model, &data, &args.options, console, &args.output)?;
     console.notices(&summary.notices);
     console.result(&summary)?;

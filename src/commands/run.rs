@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use crate::model::tensor::{Shape, Tensor};
 use crate::runtime::interpreter::Program;
 use crate::runtime::target::Rounding;
 use crate::support::error::{Context, Printable, Result};
-use crate::support::output::write_atomically;
+use crate::support::output::{check_output_path, write_atomically};
 use crate::support::progress::Progress;
 use crate::tflite::ModelFile;
 
@@ -75,7 +75,8 @@ pub fn run(
         let entry = &feed.entry;
         let first = summary.outputs.len();
         program.prepare(entry.graph).map_err(|error| file.blame(error))?;
-        summary.notices.extend(feed.notices());
+        summary.notices.extend_from_slice(feed.notices());
+        summary.notices.extend(feed.outliers().into_iter().map(|found| found.finding));
         summary.outputs.extend(entry.outputs.iter().map(|port| RunOutput {
             name: qualified_name(&model, entry, port),
             dtype: model[entry.graph][port.value].dtype.to_string().to_lowercase(),
@@ -116,6 +117,7 @@ pub fn run_to_npz(
     progress: &dyn Progress,
     path: impl AsRef<Path>,
 ) -> Result<RunSummary> {
+    check_output_path(&path, data.files()?.iter().map(PathBuf::as_path).chain(file.path()))?;
     let mut stacks = HashMap::<String, Stack>::new();
     let summary = run(file, data, options, progress, |name, tensor| {
         stacks.entry(name.to_owned()).or_default().push(&tensor)

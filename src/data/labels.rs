@@ -1,19 +1,13 @@
-//! The class of each sample: from an array, a text file, or the names of folders.
+//! The class of each sample: from an array or a text file.
 
-use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
+use super::classes::is_label_name;
 use super::convert::whole_numbers;
 use super::item::Format;
 use super::{Item, listing};
 use crate::model::tensor::Tensor;
 use crate::support::error::{Context, Result, ensure, invalid};
-
-/// Whether an array of this name holds labels, by the usual conventions.
-pub fn is_label_name(name: &str) -> bool {
-    let names = ["y", "label", "labels", "target", "targets", "class", "classes"];
-    name.to_ascii_lowercase().split(['_', '-']).any(|word| names.contains(&word))
-}
 
 /// The labels in a file that the user named.
 pub fn read_file(path: &Path) -> Result<Vec<usize>> {
@@ -72,29 +66,6 @@ fn from_text(text: &str) -> Result<Vec<usize>> {
     Ok(labels)
 }
 
-/// The cells of a table's label column as names of classes; none if they are measurements.
-pub fn class_names(cells: Vec<String>) -> Vec<String> {
-    let name = |cell: String| match cell.replace(',', ".").parse::<f64>() {
-        Ok(number) => (number.fract() == 0.0).then(|| number.to_string()),
-        Err(_) => Some(cell),
-    };
-    cells.into_iter().map(name).collect::<Option<_>>().unwrap_or_default()
-}
-
-/// Numbers classes: by their place among the model's own `classes` if all are there, by their
-/// names if those are numbers, and otherwise alphabetically, as Keras and torchvision do.
-pub fn number_classes<'a>(
-    names: &BTreeSet<&'a str>,
-    classes: &[String],
-) -> HashMap<&'a str, usize> {
-    let by = |number: &dyn Fn(&str) -> Option<usize>| -> Option<HashMap<_, _>> {
-        names.iter().map(|&name| Some((name, number(name)?))).collect()
-    };
-    by(&|name| classes.iter().position(|class| class == name))
-        .or_else(|| by(&|name| name.parse().ok()))
-        .unwrap_or_else(|| names.iter().copied().zip(0..).collect())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -106,13 +77,5 @@ mod tests {
         assert_eq!(from_tensor(&Tensor::new(&[2, 1], &[2_u8, 0]).unwrap()).unwrap(), [2, 0]);
         assert_eq!(from_text("\u{feff}label\r\n2\r\n\r\n0.0e0\r\n").unwrap(), [2, 0]);
         assert!(from_text("cat\ndog\n").is_err());
-    }
-
-    #[test]
-    fn folders_are_numbered() {
-        let classes = ["dog", "bird", "cat"].map(String::from);
-        assert_eq!(number_classes(&["cat", "dog"].into(), &classes)["cat"], 2);
-        assert_eq!(number_classes(&["cat", "dog"].into(), &[])["cat"], 0);
-        assert_eq!(number_classes(&["10", "2"].into(), &[])["10"], 10);
     }
 }

@@ -36,6 +36,11 @@ pub fn list(key: &InputKey, path: &Path, notices: &mut Vec<String>) -> Result<Ve
     files.par_iter().map(listing).collect::<Vec<_>>().into_iter().collect()
 }
 
+/// The files that `path` stands for.
+pub fn files(path: &Path) -> Result<Vec<PathBuf>> {
+    if path.is_dir() { Ok(samples_in(path, &mut Vec::new())?.1) } else { Ok(vec![path.to_owned()]) }
+}
+
 /// The items of a file that the user named.
 pub fn named_file(path: &Path) -> Result<Vec<Item>> {
     let bytes = map_file(path)?;

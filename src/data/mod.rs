@@ -4,6 +4,7 @@
 //! are listed first and read on demand, so memory does not grow with the number of samples.
 
 mod array;
+pub(crate) mod classes;
 mod convert;
 pub(crate) mod feed;
 mod item;
@@ -166,6 +167,15 @@ impl Data {
             Some(Labels::File(path)) => Some(path.as_path()),
             _ => None,
         })
+    }
+
+    /// Every file that a job would read, those in folders too.
+    ///
+    /// # Errors
+    ///
+    /// If a folder cannot be listed, or holds no samples.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        Ok(self.paths().map(listing::files).collect::<Result<Vec<_>>>()?.concat())
     }
 
     fn with(mut self, input: InputKey, source: Source) -> Self {

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::io::Write;
 
 use super::array::{Array, Spool};
-use super::{Slot, labels};
+use super::{Slot, classes};
 use crate::model::schema::TensorType;
 use crate::model::tensor::element_count;
 use crate::support::error::{Result, ensure, invalid};
@@ -60,7 +60,7 @@ pub fn read(file: &[u8], slot: &Slot) -> Result<Array> {
     let remarks: Vec<_> = ignored.chain(windowed).collect();
     array.notice = (!remarks.is_empty()).then(|| remarks.join("; "));
     classes.truncate(samples);
-    array.classes = labels::class_names(classes);
+    array.classes = classes::class_names(classes);
     Ok(array)
 }
 
@@ -188,7 +188,7 @@ impl Columns {
         };
         // The `y` of an accelerometer is followed by its `z`.
         let is_label = |(at, heading): (usize, &String)| {
-            labels::is_label_name(heading)
+            classes::is_label_name(heading)
                 && !headings.get(at + 1).is_some_and(|next| next.contains('z'))
         };
         let label = headings.iter().enumerate().rposition(is_label);

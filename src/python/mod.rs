@@ -77,12 +77,14 @@ mod native {
         }
 
         fn save_recipe(&self, path: PathBuf) -> PyResult<()> {
+            self.quantized.check_output_path(&path)?;
             let json = self.quantized.recipe().to_json();
             Ok(write_atomically(path, |file| file.write_all(json.as_bytes()))?)
         }
 
         fn save_report(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
             interruptible(py, self.threads, |progress| {
+                self.quantized.check_output_path(&path)?;
                 let page = self.quantized.report(progress)?.to_html();
                 write_atomically(path, |file| file.write_all(page.as_bytes()))
             })

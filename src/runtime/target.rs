@@ -65,6 +65,8 @@ pub struct TargetProfile {
     /// A back end that may leave operators to those, but must not fail on them.
     pub accelerator: Backends,
     pub rounding: Rounding,
+    /// Whether float files are made for it, so that its users live with the faults that theirs has.
+    pub runs_originals: bool,
     /// Whether float operators are ruled out, unless the user keeps them.
     pub is_integer_only: bool,
     /// The default type of inputs and outputs.
@@ -82,6 +84,7 @@ const LITERT: TargetProfile = TargetProfile {
     kernels: Backends::LITERT,
     accelerator: Backends::NONE,
     rounding: Rounding::Reference,
+    runs_originals: true,
     is_integer_only: false,
     borders: TensorType::FLOAT32,
     least_weight_bits: 2,
@@ -94,6 +97,7 @@ const MICRO: TargetProfile = TargetProfile {
     kernels: Backends::MICRO,
     accelerator: Backends::NONE,
     rounding: Rounding::Micro,
+    runs_originals: false,
     is_integer_only: true,
     borders: TensorType::INT8,
     least_weight_bits: 4,

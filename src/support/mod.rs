@@ -5,5 +5,6 @@ pub mod limits;
 pub mod output;
 pub mod partition;
 pub mod progress;
+pub mod sampling;
 pub mod size;
 pub mod table;

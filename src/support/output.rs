@@ -75,8 +75,13 @@ fn same_file(a: &Path, b: &Path) -> bool {
     };
     #[cfg(not(unix))]
     let identity = |path: &Path| fs::canonicalize(path).ok();
-    let spelt_alike = std::path::absolute(a).ok() == std::path::absolute(b).ok();
-    spelt_alike || identity(a).is_some_and(|a| Some(a) == identity(b))
+    // A file that does not exist yet has no identity but its place.
+    let place = |path: &Path| {
+        let file = replaceable_file(path)?;
+        Some(folder_of(&file).canonicalize().ok()?.join(file.file_name()?))
+    };
+    place(a).is_some_and(|a| Some(a) == place(b))
+        || identity(a).is_some_and(|a| Some(a) == identity(b))
 }
 
 fn replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {

@@ -47,13 +47,17 @@ fn export_within(model: &Model, inline_limit: usize) -> Result<Bytes> {
             subgraph_index: signature.graph.index() as u32,
         }
     };
-    let buffer = |data: Bytes| schema::Buffer { data, ..Default::default() };
+    // Only the first buffer, which stands for none, has no data at all.
+    let buffer = |(index, data): (usize, Bytes)| schema::Buffer {
+        data: (index > 0).then_some(data),
+        ..Default::default()
+    };
     let stored = schema::Model {
         version: 3,
         operator_codes: exporter.codes,
         subgraphs,
         description: model.description.clone(),
-        buffers: exporter.buffers.into_iter().map(buffer).collect(),
+        buffers: exporter.buffers.into_iter().enumerate().map(buffer).collect(),
         metadata_buffer,
         metadata,
         signature_defs: model.signatures.iter().map(signature).collect(),
@@ -70,7 +74,9 @@ fn export_within(model: &Model, inline_limit: usize) -> Result<Bytes> {
 fn encode_inline(stored: &schema::Model) -> Result<Bytes> {
     let operators = stored.subgraphs.iter().flat_map(|graph| &graph.operators);
     let options = operators.map(|operator| operator.custom_options.len());
-    if options.chain(stored.buffers.iter().map(|buffer| buffer.data.len())).sum::<usize>()
+    if options
+        .chain(stored.buffers.iter().flat_map(|buffer| &buffer.data).map(Bytes::len))
+        .sum::<usize>()
         > INLINE_LIMIT + (64 << 20)
     {
         return Err(unsupported!(
@@ -87,9 +93,11 @@ fn encode_outside(mut stored: schema::Model) -> Result<Bytes> {
     for (index, buffer) in
         stored.buffers.iter_mut().enumerate().skip(1).filter(|(i, _)| !inline.contains(i))
     {
-        buffer.size = buffer.data.len() as u64;
-        buffer.offset = 1;
-        moved.push((index, std::mem::take(&mut buffer.data)));
+        if let Some(data) = buffer.data.take_if(|data| !data.is_empty()) {
+            buffer.offset = 1;
+            buffer.size = data.len() as u64;
+            moved.push((index, data));
+        }
     }
     // Offsets have a fixed width, so filling them in does not change the flatbuffer's length.
     let mut end = encode_inline(&stored)?.len();
@@ -142,9 +150,6 @@ struct Exporter {
 
 impl Exporter {
     fn buffer(&mut self, data: &Bytes) -> u32 {
-        if data.is_empty() {
-            return 0;
-        }
         let digest = xxhash_rust::xxh3::xxh3_64(&data[..data.len().min(1 << 14)]);
         let similar = self.similar.entry((data.len(), digest)).or_default();
         let same = |stored: &Bytes| stored.as_ptr() == data.as_ptr() || stored == data;
@@ -158,9 +163,15 @@ impl Exporter {
     }
 
     fn graph(&mut self, graph: &Graph, numbering: &Numbering) -> schema::SubGraph {
+        let mut is_fed = vec![false; graph.value_count()];
+        let results =
+            graph.nodes().flat_map(|(_, node)| node.outputs.iter().chain(&node.intermediates));
+        results.chain(&graph.inputs).for_each(|value| is_fed[value.index()] = true);
         let written = graph.values().filter(|&(id, _)| numbering.of(id) >= 0);
         schema::SubGraph {
-            tensors: written.map(|(_, value)| self.tensor(value, numbering)).collect(),
+            tensors: written
+                .map(|(id, value)| self.tensor(value, is_fed[id.index()], numbering))
+                .collect(),
             inputs: numbering.list(&graph.inputs),
             outputs: numbering.list(&graph.outputs),
             operators: graph
@@ -172,12 +183,19 @@ impl Exporter {
         }
     }
 
-    fn tensor(&mut self, value: &Value, numbering: &Numbering) -> schema::Tensor {
+    /// `is_fed` says whether a caller or an operator gives the value its contents.
+    fn tensor(&mut self, value: &Value, is_fed: bool, numbering: &Numbering) -> schema::Tensor {
+        let buffer = match &value.data {
+            Some(data) => self.buffer(data),
+            // Without a buffer of its own, runtimes take an empty constant for an input.
+            None if value.len() == 0 && !is_fed && !value.is_variable => self.buffer(&Bytes::new()),
+            None => 0,
+        };
         let rarities = value.rarities.as_deref().cloned().unwrap_or_default();
         schema::Tensor {
             shape: value.shape.iter().map(|&axis| axis as i32).collect(),
             r#type: value.dtype,
-            buffer: value.data.as_ref().map_or(0, |data| self.buffer(data)),
+            buffer,
             name: Some(value.name.to_string()),
             quantization: value.quantization.as_deref().map(|q| quantization(q.clone(), numbering)),
             is_variable: value.is_variable,

@@ -31,7 +31,11 @@ pub fn import(file: &Bytes) -> Result<Model> {
     );
     let mut importer = Importer { file, end, codes: &stored.operator_codes, buffers: Vec::new() };
     for buffer in &stored.buffers {
-        let data = importer.inline_or_outside(&buffer.data, buffer.offset, buffer.size)?;
+        let data = importer.inline_or_outside(
+            &buffer.data.clone().unwrap_or_default(),
+            buffer.offset,
+            buffer.size,
+        )?;
         importer.buffers.push(data);
     }
     let mut model = Model {

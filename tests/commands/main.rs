@@ -9,6 +9,7 @@ mod output;
 mod quantize;
 mod report;
 mod statistics;
+mod stored;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

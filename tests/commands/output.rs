@@ -9,6 +9,10 @@ fn an_input_is_never_overwritten() {
     desk.says("run model.tflite --data test.npz -o ./test.npz", 2, "would overwrite");
     desk.says(&format!("{check} --report model.tflite"), 2, "would overwrite");
     desk.says(&format!("{check} --report both --junit both"), 2, "would overwrite");
+    desk.write("samples/a.npz", desk.read("test.npz"));
+    desk.says("run model.tflite --data samples -o samples/a.npz", 2, "would overwrite");
+    desk.says("model.tflite -o new --report samples/../new", 2, "would overwrite");
+    desk.run("model.tflite --calibration samples --fast -o samples/small.tflite").success();
 }
 
 #[test]

@@ -37,7 +37,9 @@ fn an_accuracy_budget_needs_labels_and_is_met() {
     let job = "model.tflite -o out.tflite --calibration test.npz --max-drop 3";
     desk.says(job, 2, "give --labels");
     let summary = desk.json(&format!("{job} --labels labels.npy"));
-    assert!(summary["measurement"]["accuracy_drop"].as_f64().unwrap() <= 3.0);
+    assert!(summary["measurement"]["accuracy_drop_bound"].as_f64().unwrap() <= 3.0);
+    desk.run("check model.tflite out.tflite --data test.npz --labels labels.npy --max-drop 3")
+        .success();
 }
 
 #[test]
@@ -45,8 +47,13 @@ fn a_size_budget_is_met() {
     let desk = Desk::new();
     desk.run(JOB).success();
     let most = desk.read("out.tflite").len() * 9 / 10;
-    desk.run(&format!("{JOB} --max-size {most}")).success();
-    assert!(desk.read("out.tflite").len() <= most);
+    let summary = desk.json(&format!("{JOB} --max-size {most}"));
+    let size = desk.read("out.tflite").len();
+    // The bytes above those of int4 go to the layers that need them.
+    let least = desk.json(&format!("{JOB} --weights int4 --fast"));
+    let sqnr = |summary: &Value| summary["measurement"]["outputs"][0]["sqnr_db"].as_f64().unwrap();
+    assert!(desk.read("out.tflite").len() < size && size <= most);
+    assert!(sqnr(&summary) > sqnr(&least) + 3.0, "{summary} {least}");
 }
 
 #[test]
@@ -93,6 +100,22 @@ fn named_recipes_give_their_forms() {
     }
     desk.says(&format!("{JOB} --recipe no_such_recipe"), 2, "no_such_recipe");
     desk.says("model.tflite -o out.tflite --recipe static_wi8_ai8", 2, "give --calibration");
+}
+
+#[test]
+fn a_recipe_cannot_bring_int4_to_an_ethos_u() {
+    let desk = Desk::new();
+    desk.run(&format!("{JOB} --weights int4 --fast --integer-only --save-recipe int4.json"))
+        .success();
+    desk.says(
+        &format!("{JOB} --recipe int4.json --target ethos-u"),
+        0,
+        "more bits than the recipe",
+    );
+    let found = desk.json("inspect out.tflite");
+    let breaches = found["breaches"].as_array().unwrap();
+    assert!(breaches.iter().all(|breach| breach["effect"] == "falls-back"), "{breaches:?}");
+    assert!(forms(&desk).iter().all(|form| form[3] != "int4"));
 }
 
 #[test]

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::scores::{Check, Gate, OutputKind, OutputScore};
-use crate::support::error::{Result, ensure};
+use super::scores::Gate;
+use crate::measure::{Accuracy, Figure, OutputKind, Scorer, fitting_labels};
+use crate::support::error::{Result, ensure, invalid};
 use crate::support::size::ByteSize;
 
 /// What a candidate must meet.
@@ -12,7 +13,7 @@ use crate::support::size::ByteSize;
 #[cfg_attr(feature = "cli", command(next_help_heading = "Gates (exit status 1 if missed)"))]
 #[serde(default, deny_unknown_fields)]
 pub struct Gates {
-    /// Least SQNR of every output, and of any channels in a far smaller unit
+    /// Least SQNR of every output, and of each part that a larger one could hide
     #[cfg_attr(feature = "cli", arg(long, value_name = "DB", allow_negative_numbers = true))]
     pub min_sqnr: Option<f64>,
     /// Least share of top-1 choices that are the reference's, from 0 to 100
@@ -46,70 +47,120 @@ impl Gates {
         Ok(())
     }
 
-    /// `choosers` holds the output of each signature that makes its choice.
-    pub(super) fn judge(&self, check: &Check, choosers: &[&OutputScore]) -> Result<Vec<Gate>> {
+    /// `signatures` holds the compared values of each, and `moved` the borders that changed places.
+    pub(super) fn judge(
+        &self,
+        signatures: &[Vec<Scorer>],
+        moved: &[String],
+        size: ByteSize,
+    ) -> Result<Vec<Gate>> {
+        let scorers = Vec::from_iter(signatures.iter().flatten());
         let mut gates = Vec::new();
-        let mut gate = |name: &'static str, subject: &str, value: f64, limit: f64, unit| {
-            let margin = if name.starts_with("min") { value - limit } else { limit - value };
-            let subject = subject.to_owned();
-            let passed = margin >= -SLACK;
-            gates.push(Gate { name, subject, value, limit, unit, passed });
-        };
         if let Some(limit) = self.min_sqnr {
-            for output in measurable(&check.outputs) {
-                gate("min-sqnr", &output.name, output.sqnr_db, limit, "dB");
-                if let Some(small) = output.channels.as_ref().and_then(|all| all.small.as_ref()) {
-                    gate(
-                        "min-sqnr",
-                        &format!("{small} of {}", output.name),
-                        small.sqnr_db,
-                        limit,
-                        "dB",
-                    );
-                }
-            }
+            let figures = measurable(&scorers).into_iter().flat_map(Scorer::figures);
+            gates.extend(figures.flat_map(|figure| sqnr_gates(&figure, limit)));
         }
         if let Some(limit) = self.min_agreement {
+            let choosers = Vec::from_iter(signatures.iter().flat_map(|scorers| choosers(scorers)));
             ensure!(
                 !choosers.is_empty(),
                 "--min-agreement does not apply: no output makes a choice"
             );
-            for output in choosers {
-                gate("min-agreement", &output.name, output.agreement.unwrap_or(0.0), limit, "%");
+            for (name, agreement) in choosers {
+                gates.push(Gate::at_least("min-agreement", name, agreement, limit, "%"));
             }
         }
         if let Some(limit) = self.max_drop {
-            let scored: Vec<_> = choosers.iter().filter_map(|o| Some((o, o.accuracy?))).collect();
-            ensure!(
-                !scored.is_empty(),
-                "--max-drop does not apply: no output has the labels' classes"
-            );
-            for (output, accuracy) in scored {
-                gate(
-                    "max-drop",
-                    &output.name,
-                    accuracy.reference - accuracy.candidate,
-                    limit,
-                    "points",
-                );
+            let labelled = labelled(&scorers)
+                .map_err(|misfit| invalid!("--max-drop does not apply: {misfit}"))?;
+            for (name, Accuracy { reference, candidate }) in labelled {
+                gates.push(Gate::at_most("max-drop", name, reference - candidate, limit, "points"));
             }
         }
+        // Callers that go by index would get other values than were measured.
+        if !gates.is_empty()
+            && let Some(name) = moved.first()
+        {
+            gates.push(Gate::at_most(Gate::SAME_ORDER, name, moved.len() as f64, 0.0, "borders"));
+        }
         if let Some(ByteSize(limit)) = self.max_size {
-            gate("max-size", "the file", check.candidate_bytes.0 as f64, limit as f64, "bytes");
+            gates.push(Gate::at_most("max-size", "the file", size.0 as f64, limit as f64, "bytes"));
         }
         Ok(gates)
     }
 }
 
-/// The outputs whose SQNR means something: that of indices does only for want of others.
-pub fn measurable(outputs: &[OutputScore]) -> impl Iterator<Item = &OutputScore> {
-    let is_real = |output: &OutputScore| output.kind != OutputKind::Integers;
-    let any_real = outputs.iter().any(is_real);
-    outputs.iter().filter(move |output| is_real(output) || !any_real)
+impl Gate {
+    /// The gate that comes with any on accuracy.
+    pub(super) const SAME_ORDER: &str = "same-order";
+
+    fn at_least(
+        name: &'static str,
+        subject: &str,
+        value: f64,
+        limit: f64,
+        unit: &'static str,
+    ) -> Self {
+        Self {
+            name,
+            subject: subject.to_owned(),
+            value,
+            limit,
+            unit,
+            passed: value >= limit - SLACK,
+        }
+    }
+
+    fn at_most(
+        name: &'static str,
+        subject: &str,
+        value: f64,
+        limit: f64,
+        unit: &'static str,
+    ) -> Self {
+        Self { passed: value <= limit + SLACK, ..Self::at_least(name, subject, value, limit, unit) }
+    }
 }
 
-/// The output that is a signature's decision: the likeliest to be one, and then the first.
-pub fn chooser(outputs: &[OutputScore]) -> Option<&OutputScore> {
-    let choices = outputs.iter().filter(|output| output.agreement.is_some());
-    choices.min_by_key(|output| (output.accuracy.is_none(), output.kind))
+/// The centred figure is listed only where it asks for more than the plain one.
+fn sqnr_gates(figure: &Figure, limit: f64) -> Vec<Gate> {
+    let mut gates = vec![Gate::at_least("min-sqnr", &figure.name, figure.sqnr_db, limit, "dB")];
+    if figure.needed_db(limit) > limit
+        && let Some(centred) = figure.centred_db()
+    {
+        let subject = format!("{}, without its mean", figure.name);
+        gates.push(Gate::at_least(
+            "min-sqnr",
+            &subject,
+            centred,
+            Figure::least_centred_db(limit),
+            "dB",
+        ));
+    }
+    gates
+}
+
+/// The values whose SQNR means something: that of indices does only for want of other outputs.
+pub fn measurable<'a>(scorers: &[&'a Scorer<'a>]) -> Vec<&'a Scorer<'a>> {
+    let is_real_output =
+        |scorer: &&Scorer| scorer.compared.port.is_some() && !scorer.compared.is_integer;
+    let any_real = scorers.iter().any(is_real_output);
+    scorers.iter().copied().filter(|scorer| !scorer.compared.is_integer || !any_real).collect()
+}
+
+/// The name and agreement of each output of a signature that makes choices. A language model's other
+/// outputs are its state.
+fn choosers<'a>(scorers: &'a [Scorer]) -> Vec<(&'a str, f64)> {
+    let predicts_tokens = |scorer: &Scorer| scorer.total().kind == Some(OutputKind::Tokens);
+    let is_language_model = scorers.iter().any(predicts_tokens);
+    let outputs = scorers.iter().filter(|scorer| scorer.compared.port.is_some());
+    let outputs = outputs.filter(|scorer| !is_language_model || predicts_tokens(scorer));
+    outputs.filter_map(|scorer| Some((&*scorer.compared.name, scorer.score().agreement?))).collect()
+}
+
+/// The name and accuracy of each output that the labels fit, or else why they fit none.
+pub fn labelled<'a>(scorers: &[&'a Scorer]) -> Result<Vec<(&'a str, Accuracy)>, String> {
+    let outputs = scorers.iter().filter(|scorer| scorer.compared.port.is_some());
+    let fitting = fitting_labels(outputs.map(|scorer| (&*scorer.compared.name, scorer.labels())))?;
+    Ok(fitting.into_iter().filter_map(|(name, labels)| Some((name, labels.accuracy()?))).collect())
 }

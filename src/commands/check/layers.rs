@@ -7,37 +7,33 @@
 use std::collections::{HashMap, HashSet};
 
 use super::gains::GainFit;
-use super::metrics::Deviation;
 use super::scores::LayerScore;
 use crate::data::Slot;
+use crate::measure::metrics::Deviation;
 use crate::model::ir::{Graph, GraphId, Links, Node, NodeId, Value, ValueId};
+use crate::model::numeric::masks::is_mask;
 use crate::model::schema::BuiltinOperator as Op;
 use crate::model::tensor::Tensor;
 use crate::runtime::interpreter::Observer;
 use crate::support::error::Result;
 
-/// A value below this is an attention mask, if the candidate's is so many times smaller.
-const MASK: f32 = -5e3;
+/// A mask was narrowed on purpose if the candidate's is this many times smaller.
 const MASK_NARROWING: f32 = 30.0;
 
 /// The tensors of the candidate that have a counterpart in the reference.
 pub struct Pairing<'a> {
     reference: (GraphId, &'a Graph),
     candidate: (GraphId, &'a Graph),
-    layers: Vec<Pair>,
+    layers: Vec<LayerPair>,
     by_candidate: HashMap<ValueId, usize>,
     wanted: HashSet<ValueId>,
 }
 
-struct Pair {
+struct LayerPair {
     node: NodeId,
     candidate: ValueId,
     reference: ValueId,
     gains: Option<Vec<f32>>,
-}
-
-fn is_real(value: &Value) -> bool {
-    value.is_float() || value.is_quantized()
 }
 
 /// Converters tell tensors of one origin apart by a number, which changes between conversions.
@@ -53,7 +49,7 @@ impl<'a> Pairing<'a> {
         inputs: impl Iterator<Item = (ValueId, ValueId)>,
     ) -> Self {
         let graph = candidate.1;
-        let mut search = Search::new(reference.1, candidate.1);
+        let mut finder = Finder::new(reference.1, candidate.1);
         let mut counterparts: HashMap<_, _> = inputs.collect();
         let mut layers: _ = Vec::new();
         for (id, node) in graph.nodes() {
@@ -61,12 +57,12 @@ impl<'a> Pairing<'a> {
             for (position, &output) in node.outputs.iter().enumerate() {
                 let found = match node.code {
                     Op::QUANTIZE | Op::DEQUANTIZE => source,
-                    _ => search.counterpart(node, position, &graph[output], source),
+                    _ => finder.counterpart(node, position, &graph[output], source),
                 };
                 let Some(found) = found else { continue };
                 counterparts.insert(output, found);
-                if node.code != Op::DEQUANTIZE && is_real(&graph[output]) {
-                    layers.push(Pair {
+                if node.code != Op::DEQUANTIZE && graph[output].is_real() {
+                    layers.push(LayerPair {
                         node: id,
                         candidate: output,
                         reference: found,
@@ -97,7 +93,7 @@ impl<'a> Pairing<'a> {
     /// Scores, given each layer's own and accumulated deviation.
     pub fn finish(&self, deviations: &[[Deviation; 2]]) -> Vec<LayerScore> {
         let graph = self.candidate.1;
-        let score = |(pair, [own, accumulated]): (&Pair, &[Deviation; 2])| LayerScore {
+        let score = |(pair, [own, accumulated]): (&LayerPair, &[Deviation; 2])| LayerScore {
             name: self.reference.1[pair.reference].name.to_string(),
             operator: graph[pair.node].kind(),
             dtype: graph[pair.candidate].dtype.to_string().to_lowercase(),
@@ -109,7 +105,7 @@ impl<'a> Pairing<'a> {
 }
 
 /// Looks for tensors in the reference: by name, or else by where they lie in the graph.
-struct Search<'a> {
+struct Finder<'a> {
     graph: &'a Graph,
     links: Links,
     /// None for a name that several tensors have.
@@ -119,7 +115,7 @@ struct Search<'a> {
     taken: HashSet<ValueId>,
 }
 
-impl<'a> Search<'a> {
+impl<'a> Finder<'a> {
     fn new(graph: &'a Graph, candidate: &Graph) -> Self {
         let mut names = HashMap::new();
         for &id in graph.nodes().flat_map(|(_, node)| &node.outputs) {
@@ -243,7 +239,7 @@ impl Observer for Fitter<'_> {
 fn unmasked(want: &Tensor, got: &Tensor) -> Tensor {
     let mut want = want.clone();
     for (want, &got) in want.cast_mut::<f32>().iter_mut().zip(got.cast::<f32>()) {
-        if *want < MASK && got < 0.0 && *want < MASK_NARROWING * got {
+        if is_mask(*want) && got < 0.0 && *want < MASK_NARROWING * got {
             *want = got;
         }
     }

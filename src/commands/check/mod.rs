@@ -2,12 +2,9 @@
 //!
 //! It reads only the files, so it works on any tool's output and knows nothing of our plans.
 
-mod channels;
 mod gains;
 mod gates;
 mod layers;
-pub(crate) mod metrics;
-mod outputs;
 mod pair;
 mod scores;
 mod text;
@@ -15,17 +12,15 @@ mod text;
 use serde::{Deserialize, Serialize};
 
 pub use gates::Gates;
-pub use scores::{
-    Accuracy, ChannelScore, Channels, Check, Gate, LayerScore, OutputKind, OutputScore, Perplexity,
-    SampleScore, SmallChannels,
-};
+pub use scores::{Check, Gate, LayerScore, SampleScore};
 
 use crate::commands::run::RunOptions;
 use crate::data::Data;
-use crate::data::feed::Feed;
-use crate::model::ir::{Model, Value};
+use crate::data::feed::{Feed, pair_ports};
+use crate::measure::{Harness, Scorer};
+use crate::model::ir::{Model, Port, Value};
 use crate::model::schema::{BuiltinOperator, FullyConnectedOptions};
-use crate::runtime::interpreter::Program;
+
 use crate::support::error::{Result, ensure};
 use crate::support::progress::Progress;
 use crate::tflite::ModelFile;
@@ -84,52 +79,83 @@ pub(crate) fn check_feeds(
 ) -> Result<Check> {
     let (original, chosen) = reference.import_chosen()?;
     // Quantizing can change which of a bundle's models is the largest.
-    let models = [original, candidate.or_section(chosen.name).import_chosen()?.0];
-    let feeds = feeds(&models[0])?;
-    let has_labels = feeds.iter().any(|feed| feed.label(0).is_some());
-    options.gates.validate(has_labels)?;
-    let programs = models.each_ref().map(|model| Program::new(model, options.run.kernels));
+    let (quantized, _) = candidate.or_section(chosen.name).import_chosen()?;
     let mut check = Check {
         reference_bytes: reference.bytes().len().into(),
         candidate_bytes: candidate.bytes().len().into(),
         notices: chosen.notice.into_iter().collect(),
         ..Check::default()
     };
-    let mut signatures = Vec::new();
-    progress.begin("Checking", feeds.iter().map(|feed| feed.len()).sum());
-    for feed in &feeds {
-        let sides =
-            [Side::new(reference, &programs[0], feed)?, Side::new(candidate, &programs[1], feed)?];
-        let first = check.outputs.len();
-        Pair::new(sides, options.layers)?.compare(&mut check, progress)?;
-        signatures.push(first..check.outputs.len());
+    let feeds = feeds(&original)?;
+    let has_labels = feeds.iter().any(|feed| feed.label(0).is_some());
+    options.gates.validate(has_labels)?;
+    let mut harnesses = Vec::new();
+    for feed in feeds {
+        check.notices.extend_from_slice(feed.notices());
+        let (feed, outliers) = feed.with_loud_marked();
+        check.notices.extend(outliers.into_iter().map(|found| found.finding));
         check.samples = check.samples.max(feed.len());
-        check.notices.extend(feed.notices());
+        let ours = Harness::new(&original, &feed, options.run.kernels, true);
+        harnesses.push(ours.map_err(|error| reference.blame(error))?);
     }
-    let choosers = signatures.into_iter().filter_map(|range| gates::chooser(&check.outputs[range]));
-    check.gates = options.gates.judge(&check, &choosers.collect::<Vec<_>>())?;
-    check.passed = check.missed().count() == 0;
-    check.sqnr_db = gates::measurable(&check.outputs).map(|o| o.sqnr_db).fold(99.0, f64::min);
 
-    let unchecked = models[0].entries().len() - feeds.len();
-    let best_accuracy =
-        check.outputs.iter().filter_map(|o| o.accuracy).map(|a| a.reference).reduce(f64::max);
-    let notices = [
-        (
-            models.iter().any(has_symmetric_dynamic_layers),
-            "some dynamic-range layers quantize their inputs symmetrically; XNNPACK never does, and \
-             is often a few dB more accurate than these figures",
-        ),
-        (unchecked > 0, "the data covers only some of the model's signatures"),
-        (has_labels && best_accuracy.is_none(), "no output has the labels' classes"),
-        (
-            best_accuracy.is_some_and(|accuracy| accuracy < 10.0),
-            "even the reference is rarely right: check the labels' numbering and the preprocessing",
-        ),
-        (options.layers && check.layers.is_empty(), "the two models have no layers in common"),
-    ];
-    check.notices.extend(notices.iter().filter(|(due, _)| *due).map(|(_, text)| text.to_string()));
+    progress.begin("Checking", harnesses.iter().map(|ours| ours.feed.len()).sum());
+    let mut signatures = Vec::new();
+    let mut moved = Vec::new();
+    for ours in &harnesses {
+        let theirs = ours.for_candidate(&quantized).map_err(|error| candidate.blame(error))?;
+        let entries = [&ours.feed.entry, &theirs.feed.entry];
+        moved.extend(moved_ports(&entries[0].inputs, &entries[1].inputs));
+        moved.extend(moved_ports(&entries[0].outputs, &entries[1].outputs));
+        let mut scorers = Vec::from_iter(ours.compared.iter().map(Scorer::new));
+        let pair = Pair::new(
+            Side { file: reference, harness: ours },
+            Side { file: candidate, harness: &theirs },
+            options.layers,
+        )?;
+        pair.compare(&mut scorers, &mut check, progress)?;
+        scorers.retain(|scorer| !scorer.is_empty());
+        signatures.push(scorers);
+    }
+    let scorers = Vec::from_iter(signatures.iter().flatten());
+    let outputs = scorers.iter().filter(|scorer| scorer.compared.port.is_some());
+    check.outputs = outputs.map(|scorer| scorer.score()).collect();
+    let measurable =
+        gates::measurable(&scorers).into_iter().filter(|scorer| scorer.compared.port.is_some());
+    check.sqnr_db =
+        measurable.map(|scorer| scorer.total().deviation.sqnr_db()).fold(99.0, f64::min);
+    check.gates = options.gates.judge(&signatures, &moved, check.candidate_bytes)?;
+    check.passed = check.missed().count() == 0;
+
+    if let Some(name) = moved.first() {
+        check.notices.push(format!("`{name}` has another position in the second model, which breaks callers that go by index"));
+    }
+    for scorer in scorers.iter().filter(|scorer| scorer.total().reference_has_nan) {
+        check.notices.push(format!(
+            "the reference gives NaN in `{}`, which matches nothing",
+            scorer.compared.name
+        ));
+    }
+    if has_labels && let Err(misfit) = gates::labelled(&scorers) {
+        check.notices.push(misfit);
+    }
+    if has_symmetric_dynamic_layers(&original) || has_symmetric_dynamic_layers(&quantized) {
+        check.notices.push("some dynamic-range layers quantize their inputs symmetrically; XNNPACK never does, and \
+             is often a few dB more accurate than these figures".to_owned());
+    }
+    if harnesses.len() < original.entries().len() {
+        check.notices.push("the data covers only some of the model's signatures".to_owned());
+    }
+    if options.layers && check.layers.is_empty() {
+        check.notices.push("the two models have no layers in common".to_owned());
+    }
     Ok(check)
+}
+
+/// The names of the ports that keep their name in `theirs`, but not their position.
+fn moved_ports(ours: &[Port], theirs: &[Port]) -> Vec<String> {
+    let positions = pair_ports(ours, theirs).into_iter().flatten().enumerate();
+    positions.filter(|(from, to)| from != to).map(|(from, _)| ours[from].name.clone()).collect()
 }
 
 fn has_symmetric_dynamic_layers(model: &Model) -> bool {

@@ -2,10 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::scores::{
-    Accuracy, ChannelScore, Channels, Check, Gate, LayerScore, Perplexity, SampleScore,
-    SmallChannels,
-};
+use super::scores::{Check, Gate, LayerScore, SampleScore};
+use crate::measure::{Accuracy, ChannelScore, Channels, Perplexity};
 use crate::support::error::Printable;
 use crate::support::table::{Table, shortened};
 
@@ -146,21 +144,16 @@ impl Display for Check {
     }
 }
 
-impl Display for SmallChannels {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match self.indices[..] {
-            [only] => write!(f, "the values of channel {only}"),
-            [first, .., last] if last - first < self.indices.len() => {
-                write!(f, "channels {first} to {last}")
-            }
-            _ => write!(f, "{} channels", self.indices.len()),
-        }
-    }
-}
-
 impl Display for Gate {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Self { name, value, limit, unit, .. } = self;
+        if *name == Self::SAME_ORDER {
+            return write!(
+                f,
+                "the order of inputs and outputs: {} has moved",
+                Printable(&self.subject)
+            );
+        }
         let decimals = if value.fract() == 0.0 { 0 } else { 2 };
         write!(f, "--{name} {limit}: {value:.decimals$} {unit} for {}", Printable(&self.subject))
     }

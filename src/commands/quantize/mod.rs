@@ -1,18 +1,23 @@
 //! The main job: from a file and its samples to a quantized file.
 
+mod bundle;
+mod calibration;
+mod coverage;
 mod job;
 mod page;
+mod prepare;
 mod refusal;
 mod samples;
-mod statistics;
+pub(crate) mod settings;
 mod summary;
+mod unheeded;
+mod warnings;
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-pub use statistics::{Calibration, calibrate};
 pub use summary::{Basis, Measurement, OutputError, Summary};
 
 use crate::commands::options::Options;
@@ -20,29 +25,33 @@ use crate::commands::recipe::Recipe;
 use crate::data::Data;
 use crate::model::ir::Model;
 use crate::runtime::ops::Form;
-use crate::support::error::{Context, Result, ensure};
-use crate::support::output::write_atomically;
+use crate::support::error::Result;
+use crate::support::output::{check_output_path, write_atomically};
 use crate::support::progress::Progress;
-use crate::support::size::ByteSize;
+
+use crate::tflite::Bundle;
 use crate::tflite::ModelFile;
-use crate::tflite::{Bundle, SECTION_ALIGNMENT};
-use job::{Job, Outcome, check_data};
+use bundle::quantize_bundle;
+use job::{Job, Outcome};
+use settings::Settings;
 
 /// A quantized model, or a bundle with quantized models.
 pub struct Quantized {
     /// Its size, forms and measured error.
     pub summary: Summary,
     original: ModelFile,
+    /// The files that the job read.
+    inputs: Vec<PathBuf>,
     /// The file, in runs.
     pieces: Vec<Bytes>,
-    parts: Vec<Part>,
+    models: Vec<QuantizedModel>,
 }
 
 /// One model that was quantized.
-struct Part {
+struct QuantizedModel {
     /// Its type, if it lies in a bundle.
     section: Option<String>,
-    source: Model,
+    original: Model,
     outcome: Outcome,
 }
 
@@ -70,85 +79,40 @@ pub fn quantize(
     options: &Options,
     progress: &dyn Progress,
 ) -> Result<Quantized> {
-    options.validate()?;
-    let recipe = options.recipe.as_ref().map(Recipe::load).transpose()?;
-    if Bundle::is_one(file.bytes()) {
-        return quantize_bundle(file, data, options, recipe.as_ref(), progress)
-            .map_err(|error| file.blame(error));
-    }
-    let source = file.import()?;
-    let feeds = if data.is_empty() { Vec::new() } else { data.feeds(&source)? };
-    check_data(options, &feeds)?;
-    let mut outcome =
-        Job { file, source: &source, feeds, options, recipe: recipe.as_ref(), progress }.run()?;
-    let summary = std::mem::take(&mut outcome.summary);
-    let pieces = vec![outcome.candidate.file.clone()];
-    Ok(Quantized {
-        summary,
-        original: file.clone(),
-        pieces,
-        parts: vec![Part { section: None, source, outcome }],
-    })
+    let settings = &Settings::new(options)?;
+    let recipe = settings.recipe.as_ref().map(Recipe::load).transpose()?;
+    let recipe = recipe.as_ref();
+    let mut quantized = if Bundle::is_one(file.bytes()) {
+        quantize_bundle(file, data, settings, recipe, progress)
+            .map_err(|error| file.blame(error))?
+    } else {
+        quantize_model(file, data, settings, recipe, progress)?
+    };
+    quantized.inputs = data.files()?;
+    quantized.inputs.extend(file.path().map(Path::to_owned));
+    quantized.inputs.extend(settings.recipe.iter().map(PathBuf::from));
+    quantized.inputs.extend_from_slice(&settings.statistics);
+    Ok(quantized)
 }
 
-/// Samples go to each model that they fit.
-fn quantize_bundle(
+fn quantize_model(
     file: &ModelFile,
     data: &Data,
-    options: &Options,
+    settings: &Settings,
     recipe: Option<&Recipe>,
     progress: &dyn Progress,
 ) -> Result<Quantized> {
-    let mut bundle = Bundle::parse(file.bytes())?;
-    let mut summary = Summary::new(file.bytes().len());
-    let mut models = Vec::new();
-    let mut misfit = None;
-    for (at, section) in bundle.sections.iter().enumerate().filter(|(_, section)| section.is_model)
-    {
-        let name = section.model_type.clone().unwrap_or_else(|| format!("section {at}"));
-        let own = ModelFile::from_bytes(section.bytes.clone());
-        let recipe = match recipe.map(|recipe| recipe.for_section(section.model_type.as_deref())) {
-            Some(None) => continue,
-            recipe => recipe.flatten(),
-        };
-        let source = own.import().at(|| &name)?;
-        let feeds = if data.is_empty() { Ok(Vec::new()) } else { data.feeds(&source) };
-        let feeds = feeds.unwrap_or_else(|error| {
-            summary.notices.push(format!(
-                "the samples do not fit `{name}`, so it is quantized without: {error}"
-            ));
-            misfit = Some(error);
-            Vec::new()
-        });
-        models.push((at, name, own, source, feeds, recipe));
-    }
-    if let Some(error) = misfit.filter(|_| models.iter().all(|model| model.4.is_empty())) {
-        return Err(error);
-    }
-    ensure!(!models.is_empty(), "the bundle holds no TFLite model, or none that the recipe is for");
-    ensure!(
-        models.len() == 1 || options.max_size.is_none(),
-        "--max-size cannot be shared out among the bundle's {} models",
-        models.len()
-    );
-    let mut parts = Vec::new();
-    for (at, name, own, source, feeds, recipe) in models {
-        check_data(options, &feeds).at(|| &name)?;
-        let rest = (file.bytes().len() - own.bytes().len() + SECTION_ALIGNMENT) as u64;
-        let options = &Options {
-            max_size: options.max_size.map(|most| ByteSize(most.0.saturating_sub(rest))),
-            ..options.clone()
-        };
-        let mut outcome = Job { file: &own, source: &source, feeds, options, recipe, progress }
-            .run()
-            .at(|| &name)?;
-        summary.absorb(std::mem::take(&mut outcome.summary));
-        bundle.sections[at].bytes = outcome.candidate.file.clone();
-        parts.push(Part { section: Some(name), source, outcome });
-    }
-    let pieces = bundle.pieces();
-    summary.bytes = pieces.iter().map(Bytes::len).sum::<usize>().into();
-    Ok(Quantized { summary, original: file.clone(), pieces, parts })
+    let original = file.import()?;
+    let feeds = if data.is_empty() { Vec::new() } else { data.feeds(&original)? };
+    let mut outcome =
+        Job { file, original: &original, feeds: &feeds, settings, recipe, progress }.run()?;
+    Ok(Quantized {
+        summary: std::mem::take(&mut outcome.summary),
+        original: file.clone(),
+        inputs: Vec::new(),
+        pieces: vec![outcome.candidate.file.clone()],
+        models: vec![QuantizedModel { section: None, original, outcome }],
+    })
 }
 
 impl Quantized {
@@ -164,16 +128,21 @@ impl Quantized {
     ///
     /// # Errors
     ///
-    /// If it cannot be written.
+    /// If it cannot be written, or would replace a file that the job read.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.check_output_path(&path)?;
         write_atomically(path, |file| {
             self.pieces.iter().try_for_each(|piece| file.write_all(piece))
         })
     }
 
+    pub(crate) fn check_output_path(&self, path: impl AsRef<Path>) -> Result<()> {
+        check_output_path(path, &self.inputs)
+    }
+
     /// The recipe that gives every operator the form that it has here.
     pub fn recipe(&self) -> Recipe {
-        let of = |Part { source, outcome, .. }: &Part| {
+        let of = |QuantizedModel { original, outcome, .. }: &QuantizedModel| {
             let form = |id, at| {
                 outcome
                     .candidate
@@ -182,12 +151,16 @@ impl Quantized {
                     .get(&(id, at))
                     .map_or(Form::FLOAT, |choice| choice.form)
             };
-            Recipe::from_forms(source, form, [outcome.io.inputs, outcome.io.outputs])
+            Recipe::from_forms(
+                original,
+                form,
+                [outcome.policy.io.inputs, outcome.policy.io.outputs],
+            )
         };
-        match &self.parts[..] {
-            [part @ Part { section: None, .. }] => of(part),
-            parts => Recipe::from_sections(
-                parts.iter().filter_map(|part| Some((part.section.clone()?, of(part)))),
+        match &self.models[..] {
+            [model @ QuantizedModel { section: None, .. }] => of(model),
+            models => Recipe::from_sections(
+                models.iter().filter_map(|model| Some((model.section.clone()?, of(model)))),
             ),
         }
     }

@@ -5,18 +5,20 @@ use std::fmt::{self, Display};
 
 use serde::Serialize;
 
-use crate::commands::options::{Activations, Options};
 use crate::commands::report::FloatOperator;
+use crate::data::feed::{Feed, qualified_name};
+use crate::measure::{Estimate, Evaluation, Role, Unmeasured};
+use crate::model::ir::Model;
+use crate::quantizer::methods::MethodReport;
 use crate::quantizer::plan::Reason;
-use crate::quantizer::rewrite::Role;
-use crate::quantizer::search::{
-    CENTRED_FLOOR_DB, CalibratedModel, Candidate, Evaluation, FLOOR_DB, Goal,
-};
-use crate::runtime::ops::{Compute, Form, Granularity, LayerView, WeightType};
-use crate::runtime::target::Backends;
-use crate::support::error::{Printable, Result};
+use crate::quantizer::search::Candidate;
+use crate::runtime::ops::{Compute, Form, Granularity};
+use crate::support::error::Printable;
 use crate::support::size::ByteSize;
 use crate::support::table::shortened;
+
+/// The lower bound that says nothing: decibels are held within ±99.
+const NO_BOUND_DB: f64 = -99.0;
 
 /// The size, forms and measured error of a quantized model.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -32,6 +34,8 @@ pub struct Summary {
     pub float_operators: Vec<FloatOperator>,
     /// The error of the exported bytes. None if there was nothing to measure on.
     pub measurement: Option<Measurement>,
+    /// Each method, with whether it was applied.
+    pub methods: Vec<MethodReport>,
     /// What is worth knowing.
     pub notices: Vec<String>,
     /// What casts doubt on the result.
@@ -46,10 +50,15 @@ pub struct Measurement {
     pub basis: Basis,
     /// How many samples.
     pub samples: usize,
-    /// Each output, or the scores that it is chosen from.
+    /// Each output or the scores that it is chosen from, and each part of one that a larger could
+    /// hide. Empty unless the samples were held back, as no others support a figure.
     pub outputs: Vec<OutputError>,
-    /// The points of accuracy lost, if the samples have labels.
+    /// The outputs that have no figure.
+    pub unmeasured: Vec<Unmeasured>,
+    /// The points of accuracy lost, if the samples have labels that fit the original.
     pub accuracy_drop: Option<f64>,
+    /// What that loss is at most, 9 times in 10.
+    pub accuracy_drop_bound: Option<f64>,
 }
 
 /// The samples behind a measurement.
@@ -58,9 +67,9 @@ pub struct Measurement {
 pub enum Basis {
     /// Samples that calibration did not see.
     HeldBack,
-    /// The calibration samples, as there were too few to spare any.
+    /// Samples that are too few, too alike or wrongly scaled. They only steer the search.
     Calibration,
-    /// Noise, which gives only an estimate.
+    /// Made-up inputs, which only steer the search.
     Synthetic,
 }
 
@@ -72,186 +81,196 @@ pub struct OutputError {
     pub name: String,
     /// The ratio of its signal to its error.
     pub sqnr_db: f64,
-    /// What that ratio is at least, with 90% confidence.
+    /// What that ratio is at least on other such samples, 9 times in 10. -99 if too few can tell.
     pub lower_bound_db: f64,
     /// The ratio with the mean over the samples removed from the signal.
     pub centered_sqnr_db: Option<f64>,
 }
 
 impl Summary {
-    pub(super) fn new(original_bytes: usize) -> Self {
-        Self { original_bytes: original_bytes.into(), ..Self::default() }
-    }
-
-    /// `floor` is the goal that the model should have reached unasked.
-    pub(super) fn describe(
-        &mut self,
-        calibrated: &CalibratedModel,
-        candidate: &Candidate,
-        basis: Basis,
-        floor: Option<Goal>,
-        options: &Options,
-    ) -> Result<()> {
-        self.bytes = candidate.file.len().into();
-        for (&(id, at), choice) in &candidate.draft.forms {
-            let graph = &calibrated.model[id];
-            let node = &calibrated.model[id][at];
-            *self.forms.entry(form_name(choice.form)).or_default() += 1;
-            if let Some(reason) =
-                choice.reason.as_ref().filter(|_| !choice.form.compute.is_integer())
+    /// The sizes and the forms of `candidate`, which was made from `model`.
+    pub(super) fn of_forms(original_bytes: usize, model: &Model, candidate: &Candidate) -> Self {
+        let mut summary = Self {
+            original_bytes: original_bytes.into(),
+            bytes: candidate.file.len().into(),
+            ..Self::default()
+        };
+        let forms = &candidate.draft.forms;
+        for (&(id, at), choice) in forms {
+            *summary.forms.entry(form_name(choice.form)).or_default() += 1;
+            if let Some(reason) = &choice.reason
+                && !choice.form.compute.is_integer()
             {
-                let name = graph.name_of(node).to_owned();
-                let operator = node.kind();
-                self.float_operators.push(FloatOperator {
-                    name,
-                    operator,
+                let node = &model[id][at];
+                summary.float_operators.push(FloatOperator {
+                    name: model[id].name_of(node).to_owned(),
+                    operator: node.kind(),
                     reason: reason.to_string(),
                 });
             }
-            let input = LayerView::of(graph, node)
-                .map(|view| view.input)
-                .filter(|_| choice.form.compute.is_integer());
-            let is_zero = |input: &_| {
-                calibrated
-                    .statistics
-                    .get(&(id, *input))
-                    .is_some_and(|profile| profile.range().width() == 0.0)
-            };
-            self.warnings.extend(input.filter(is_zero).map(|input| {
-                format!(
-                    "`{}` was zero in every sample, so its range is a guess; set it with --range",
-                    shortened(&graph[input].name)
-                )
-            }));
         }
-        self.warnings.dedup();
-        let has = |wanted: fn(&crate::quantizer::plan::Choice) -> bool| {
-            candidate.draft.forms.values().any(wanted)
-        };
-        let has_blocks =
-            has(|choice| matches!(choice.form.weights, Some((_, Granularity::Block(_)))));
-        if has_blocks {
-            self.notices.push("blockwise layers run on XNNPACK and LiteRT's builtin kernels; its reference kernels compute them wrongly".to_owned());
+        if forms
+            .values()
+            .any(|choice| matches!(choice.form.weights, Some((_, Granularity::Block(_)))))
+        {
+            summary.notices.push("blockwise layers run on XNNPACK and LiteRT's builtin kernels; its reference kernels compute them wrongly".to_owned());
         }
-        if has(|choice| choice.reason == Some(Reason::NotReached)) {
-            self.notices.push(
+        if forms.values().any(|choice| choice.reason == Some(Reason::NotReached)) {
+            summary.notices.push(
                 "no sample reached some operators, so their activations stay float".to_owned(),
             );
         }
-        let needed = options.target.profile().kernels
-            - if has_blocks { Backends::REFERENCE } else { Backends::NONE };
-        let breaches = crate::commands::inspect::breaches(&crate::tflite::import(&candidate.file)?);
-        self.warnings.extend(breaches.iter().filter(|breach| breach.hurts.intersects(needed)).map(
-            |breach| {
-                format!("{} `{}`: {}", breach.operator, shortened(&breach.name), breach.reason)
-            },
-        ));
-        if let Some(evaluation) = &candidate.evaluation {
-            self.warnings
-                .extend(floor.and_then(|floor| under_floor(evaluation, floor, basis, options)));
-            self.measurement = Some(Measurement::new(evaluation, basis));
-        }
-        Ok(())
+        summary
     }
 
     /// Adds another model of the same bundle.
-    pub(super) fn absorb(&mut self, other: Self) {
-        other
-            .forms
-            .into_iter()
-            .for_each(|(form, count)| *self.forms.entry(form).or_default() += count);
+    pub(super) fn absorb(&mut self, mut other: Self) {
+        for (form, count) in other.forms {
+            *self.forms.entry(form).or_default() += count;
+        }
         self.float_operators.extend(other.float_operators);
-        self.notices.extend(
-            other
-                .notices
-                .into_iter()
-                .filter(|notice| !self.notices.contains(notice))
-                .collect::<Vec<_>>(),
-        );
+        self.methods.extend(other.methods);
+        other.notices.retain(|notice| !self.notices.contains(notice));
+        self.notices.extend(other.notices);
         self.warnings.extend(other.warnings);
         match (&mut self.measurement, other.measurement) {
-            (Some(ours), Some(theirs)) if ours.basis == theirs.basis => {
-                ours.outputs.extend(theirs.outputs)
+            (Some(ours), Some(mut theirs)) => {
+                if theirs.basis == Basis::HeldBack && ours.basis != Basis::HeldBack {
+                    std::mem::swap(ours, &mut theirs);
+                }
+                ours.outputs.extend(theirs.outputs);
+                ours.unmeasured.extend(theirs.unmeasured);
             }
-            (ours, Some(theirs))
-                if ours.as_ref().is_none_or(|ours| ours.basis == Basis::Synthetic) =>
-            {
-                *ours = Some(theirs)
-            }
-            _ => {}
+            (ours @ None, theirs) => *ours = theirs,
+            (Some(_), None) => {}
         }
     }
 }
 
 fn form_name(form: Form) -> String {
     let compute = match form.compute {
-        Compute::Int8 => "int8",
-        Compute::Int16 => "int16",
-        Compute::Dynamic => "dynamic range",
-        Compute::Float => "float",
+        Compute::Dynamic => "dynamic range".to_owned(),
+        other => other.to_string(),
     };
     match form.weights {
-        None => compute.to_owned(),
-        Some((WeightType::Fp16, _)) => format!("{compute} with fp16 weights"),
+        None => compute,
         Some((dtype, Granularity::Block(size))) => {
-            format!("{compute} with int{} weights in blocks of {size}", dtype.bits())
+            format!("{compute} with {dtype} weights in blocks of {size}")
         }
-        Some((dtype, _)) => format!("{compute} with int{} weights", dtype.bits()),
+        Some((dtype, _)) => format!("{compute} with {dtype} weights"),
     }
-}
-
-fn under_floor(
-    evaluation: &Evaluation,
-    floor: Goal,
-    basis: Basis,
-    options: &Options,
-) -> Option<String> {
-    let score = floor.worst(evaluation).filter(|_| floor.shortfall(evaluation) > 0.0)?;
-    let name = shortened(&score.probe.name);
-    let sqnr = score.sqnr_db.value;
-    let bound = score.sqnr_db.value - score.sqnr_db.margin;
-    let finding = match score.mean_db.filter(|_| bound >= FLOOR_DB) {
-        Some(mean) => format!(
-            "`{name}` reaches only {:.1} dB without its mean over the samples, where {CENTRED_FLOOR_DB} is safe",
-            sqnr - mean
-        ),
-        None => format!(
-            "`{name}` reaches only {sqnr:.1} dB ({bound:.1} at the lower bound), where {FLOOR_DB} is safe"
-        ),
-    };
-    let remedy = match options.activations {
-        _ if basis == Basis::Synthetic => {
-            "this is an estimate on noise, so give --calibration samples"
-        }
-        _ if options.fast => "run without --fast",
-        _ if options.recipe.is_some() => {
-            "run without the recipe, or give the worst layers more bits in it"
-        }
-        Activations::Int8 => "try --activations auto or int16",
-        _ if options.is_integer_only() => "try --min-sqnr 20, which mixes in int16",
-        _ => "`quantize check --layers` finds the cause",
-    };
-    Some(format!("{finding}; {remedy}"))
 }
 
 impl Measurement {
-    fn new(evaluation: &Evaluation, basis: Basis) -> Self {
-        let outputs =
-            evaluation.scores.iter().filter(|score| score.probe.role != Role::Logits).map(
-                |score| OutputError {
-                    name: score.probe.name.clone(),
-                    sqnr_db: score.sqnr_db.value,
-                    lower_bound_db: score.sqnr_db.value - score.sqnr_db.margin,
-                    centered_sqnr_db: score.mean_db.map(|mean| score.sqnr_db.value - mean),
-                },
-            );
-        Self {
+    /// `strays` is the evaluation on the samples that set no range, if there are any.
+    pub(super) fn new(
+        original: &Model,
+        feeds: &[Feed],
+        basis: Basis,
+        evaluation: &Evaluation,
+        strays: Option<Evaluation>,
+    ) -> Self {
+        let mut measurement = Self {
             basis,
             samples: evaluation.samples,
-            outputs: outputs.collect(),
-            accuracy_drop: evaluation.accuracy_drop.map(|drop| drop.value),
+            outputs: Vec::new(),
+            unmeasured: Vec::new(),
+            accuracy_drop: None,
+            accuracy_drop_bound: None,
+        };
+        if basis != Basis::HeldBack {
+            measurement.unmeasured = unsampled_outputs(original, &[]);
+            measurement
+                .unmeasured
+                .iter_mut()
+                .for_each(|output| output.reason = basis.describe(evaluation.samples));
+            return measurement;
+        }
+        let is_stated = |estimate: &&Estimate| estimate.figure.role != Role::Upstream;
+        measurement
+            .outputs
+            .extend(evaluation.estimates.iter().filter(is_stated).map(OutputError::new));
+        for estimate in strays.iter().flat_map(|strays| &strays.estimates).filter(is_stated) {
+            let name = format!("{}, on the samples that set no range", estimate.figure.name);
+            measurement.outputs.push(OutputError { name, ..OutputError::new(estimate) });
+        }
+        let chosen = |name: &String| Unmeasured {
+            name: name.clone(),
+            reason: "it follows from a choice, whose scores are measured in its place".to_owned(),
+        };
+        measurement.unmeasured.extend(evaluation.chosen.iter().map(chosen));
+        measurement.unmeasured.extend_from_slice(&evaluation.unmeasured);
+        measurement.unmeasured.extend(unsampled_outputs(original, feeds));
+        if let Ok(drop) = evaluation.accuracy_drop() {
+            measurement.accuracy_drop = Some(drop.measured);
+            measurement.accuracy_drop_bound = Some(drop.bound);
+        }
+        measurement
+    }
+
+    fn lines(&self) -> Vec<String> {
+        let heading = self.basis.describe(self.samples);
+        if self.basis != Basis::HeldBack {
+            return vec![format!("not measured: {heading}")];
+        }
+        let mut lines = vec![heading];
+        for OutputError { name, sqnr_db, lower_bound_db, .. } in &self.outputs {
+            let bound = if *lower_bound_db > NO_BOUND_DB {
+                format!("at least {lower_bound_db:.1}")
+            } else {
+                "no bound".to_owned()
+            };
+            lines.push(format!("{sqnr_db:.1} dB SQNR, {bound}  {}", shortened(name)));
+        }
+        if let (Some(drop), Some(bound)) = (self.accuracy_drop, self.accuracy_drop_bound) {
+            lines.push(format!("{:+.1} points of accuracy, at worst -{bound:.1}", 0.0 - drop));
+        }
+        for Unmeasured { name, reason } in &self.unmeasured {
+            lines.push(format!("no figure for {}: {reason}", shortened(name)));
+        }
+        lines
+    }
+}
+
+impl Basis {
+    fn describe(self, samples: usize) -> String {
+        match self {
+            Self::HeldBack => {
+                format!("measured on {samples} held-back samples; each bound holds 9 times in 10")
+            }
+            Self::Calibration => {
+                "these samples cannot show it; use `quantize check` on others".to_owned()
+            }
+            Self::Synthetic => {
+                "synthetic probes cannot show it; use `quantize check` on real inputs".to_owned()
+            }
         }
     }
+}
+
+impl OutputError {
+    fn new(estimate: &Estimate) -> Self {
+        Self {
+            name: estimate.figure.name.clone(),
+            sqnr_db: estimate.figure.sqnr_db,
+            lower_bound_db: estimate.bound_db.unwrap_or(NO_BOUND_DB),
+            centered_sqnr_db: estimate.figure.centred_db(),
+        }
+    }
+}
+
+/// The outputs of the signatures that none of `feeds` is for.
+pub(super) fn unsampled_outputs(model: &Model, feeds: &[Feed]) -> Vec<Unmeasured> {
+    let mut outputs = Vec::new();
+    for entry in
+        model.entries().iter().filter(|entry| feeds.iter().all(|feed| feed.entry.key != entry.key))
+    {
+        outputs.extend(entry.outputs.iter().map(|port| Unmeasured {
+            name: qualified_name(model, entry, port),
+            reason: "its signature has no samples".to_owned(),
+        }));
+    }
+    outputs
 }
 
 impl Display for Summary {
@@ -276,26 +295,13 @@ impl Display for Summary {
                 )
             }),
         )?;
-        let Some(Measurement { basis, samples, outputs, accuracy_drop }) = &self.measurement else {
-            return writeln!(
-                f,
-                "Error      not measured, as there were no samples to run; use `quantize check`"
-            );
+        let lines = match &self.measurement {
+            Some(measurement) => measurement.lines(),
+            None => vec![
+                "not measured, as there were no samples to run; use `quantize check`".to_owned(),
+            ],
         };
-        let heading = match basis {
-            Basis::HeldBack => format!("measured on {samples} held-back samples"),
-            Basis::Calibration => {
-                format!(
-                    "measured on {samples} calibration samples, as there were too few to hold any back"
-                )
-            }
-            Basis::Synthetic => format!("an estimate from {samples} synthetic probes"),
-        };
-        let outputs = outputs
-            .iter()
-            .map(|output| format!("{:.1} dB SQNR  {}", output.sqnr_db, shortened(&output.name)));
-        let drop = accuracy_drop.map(|drop| format!("{:+.1} points of accuracy", 0.0 - drop));
-        section(f, "Error", [heading].into_iter().chain(outputs).chain(drop))
+        section(f, "Error", lines.into_iter())
     }
 }
 

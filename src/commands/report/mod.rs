@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::commands::check::Check;
 use crate::commands::inspect::{self, Breach, LayerCost};
+use crate::quantizer::methods::MethodReport;
 use crate::runtime::target::Backends;
 use crate::support::error::Result;
 use crate::support::size::ByteSize;
@@ -38,6 +39,8 @@ pub struct Report {
     pub breaches: Vec<Breach>,
     /// The calibrated tensors, in execution order.
     pub histograms: Vec<TensorHistogram>,
+    /// What became of each method.
+    pub methods: Vec<MethodReport>,
     /// The operators that stayed in float.
     pub float_operators: Vec<FloatOperator>,
 }
@@ -104,9 +107,10 @@ impl Report {
             .chain(self.float_operators.iter().map(|operator| &operator.name));
         let mut labels: BTreeSet<_> = names.map(|name| (name, concise(name))).collect();
         labels.retain(|(name, label)| *name != label);
-        // Plain structs always serialize. Without `<`, no string can end the element that holds it.
-        let data =
-            serde_json::to_string(&(self, labels)).unwrap_or_default().replace('<', "\\u003c");
+        // Without `<`, no string can end the element that holds it.
+        let data = serde_json::to_string(&(self, labels))
+            .expect("plain structs serialize")
+            .replace('<', "\\u003c");
         format!(
             include_str!("page.html"),
             style = include_str!("page.css"),

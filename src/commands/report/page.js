@@ -63,7 +63,8 @@ function verdict() {
   const [tone, title, lead] = headline();
   const item = (kind, tag, words) => html("li", { class: kind }, html("b", {}, tag), words);
   const gate = ({ name, limit, value, unit, subject, passed }) => {
-    const words = `--${name} ${limit}: ${Number(value.toFixed(2))} ${unit} for ${subject}`;
+    const figure = `--${name} ${limit}: ${Number(value.toFixed(2))} ${unit} for ${subject}`;
+    const words = name === "same-order" ? `the order of inputs and outputs: ${subject} has moved` : figure;
     return passed ? item("good", "Passed", words) : item("bad", "Missed", words);
   };
   const items = [
@@ -158,6 +159,13 @@ function floats() {
   return rows.length > 0 && section("floats", "Left in float", lead, table(rows, columns));
 }
 
+function methods() {
+  const rows = report.methods.map((method) => ({ ...method, status: method.status.replace("-", " ") }));
+  const columns = [text("Method", "name"), text("Outcome", "status"), text("Detail", "detail", "prose")];
+  const lead = "Each way of winning accuracy, and whether this file has it.";
+  return rows.length > 0 && section("methods", "Methods", lead, table(rows, columns));
+}
+
 function samples() {
   const rows = check?.worst_samples ?? [];
   const columns = [
@@ -173,5 +181,5 @@ function samples() {
 }
 
 document.title = `${report.title} · quantization report`;
-const sections = [verdict, breaches, outputs, errors, sizes, ranges, floats, samples];
+const sections = [verdict, breaches, outputs, errors, sizes, ranges, floats, methods, samples];
 filled(document.querySelector("main"), {}, [html("h1", {}, report.title), sections.map((draw) => draw())]);

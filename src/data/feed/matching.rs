@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::metadata;
-use crate::data::{ImageOptions, InputKey, Item, Listing, Slot, labels};
+use crate::data::{ImageOptions, InputKey, Item, Listing, Slot, classes};
 use crate::model::ir::{Entry, Model, Port};
 use crate::support::error::{Result, ensure, invalid};
 
@@ -45,24 +45,24 @@ pub struct Share {
 
 pub struct Matched<'a> {
     /// The entries whose inputs all have data.
-    pub doors: Vec<(&'a EntryInputs, Vec<Share>)>,
+    pub entries: Vec<(&'a EntryInputs, Vec<Share>)>,
     pub labels: Vec<Item>,
 }
 
-/// An input, by the positions of its door and its slot.
+/// An input, by the positions of its entry and its slot.
 type Place = (usize, usize);
 
 pub fn assign<'a>(
     listings: Vec<Listing>,
-    doors: &'a [EntryInputs],
+    entries: &'a [EntryInputs],
     images: &ImageOptions,
     notices: &mut Vec<String>,
 ) -> Result<Matched<'a>> {
     let mut matcher = Matcher {
-        doors,
+        entries,
         images,
-        names: names(doors),
-        shares: doors.iter().map(|door| vec![Share::default(); door.slots.len()]).collect(),
+        names: names(entries),
+        shares: entries.iter().map(|wanted| vec![Share::default(); wanted.slots.len()]).collect(),
         labels: Vec::new(),
         unused: BTreeSet::new(),
     };
@@ -70,31 +70,31 @@ pub fn assign<'a>(
     let Matcher { shares, labels, unused, .. } = matcher;
     let mut covered = Vec::new();
     let mut gaps = Vec::new();
-    for (door, shares) in doors.iter().zip(shares) {
-        let lacking = door.slots.iter().zip(&shares).filter(|(_, share)| share.items.is_empty());
+    for (wanted, shares) in entries.iter().zip(shares) {
+        let lacking = wanted.slots.iter().zip(&shares).filter(|(_, share)| share.items.is_empty());
         let lacking: Vec<_> = lacking.map(|(slot, _)| &slot.name).collect();
         match lacking.len() {
             count if count == shares.len() => {}
-            0 => covered.push((door, shares)),
+            0 => covered.push((wanted, shares)),
             _ => gaps.push(format!("the data has nothing for the input {}", quoted(lacking))),
         }
     }
     let unused = (!unused.is_empty()).then(|| format!("no input is named {}", quoted(&unused)));
     if covered.is_empty() {
         let gap = gaps.into_iter().next();
-        let gap = gap.unwrap_or_else(|| format!("the data has nothing for {}", inputs(doors)));
+        let gap = gap.unwrap_or_else(|| format!("the data has nothing for {}", inputs(entries)));
         return Err(invalid!("{gap}{}", unused.map_or(String::new(), |text| format!("; {text}"))));
     }
     notices.extend(gaps.into_iter().map(|gap| format!("{gap}, so its signature is left out")));
     notices.extend(unused.map(|text| format!("{text}, so that data is not used")));
-    Ok(Matched { doors: covered, labels })
+    Ok(Matched { entries: covered, labels })
 }
 
 /// The inputs that each name may mean. Signatures' names hide tensors' names.
-fn names(doors: &[EntryInputs]) -> HashMap<String, Vec<Place>> {
+fn names(entries: &[EntryInputs]) -> HashMap<String, Vec<Place>> {
     let mut names = HashMap::<_, Vec<_>>::new();
     let mut tensors = HashMap::<_, Vec<_>>::new();
-    for (d, EntryInputs { entry, tensor_names, .. }) in doors.iter().enumerate() {
+    for (d, EntryInputs { entry, tensor_names, .. }) in entries.iter().enumerate() {
         for (s, (port, tensor)) in entry.inputs.iter().zip(tensor_names).enumerate() {
             names.entry(port.name.clone()).or_default().push((d, s));
             names.entry(format!("{}/{}", entry.key, port.name)).or_default().push((d, s));
@@ -106,7 +106,7 @@ fn names(doors: &[EntryInputs]) -> HashMap<String, Vec<Place>> {
 }
 
 struct Matcher<'a> {
-    doors: &'a [EntryInputs],
+    entries: &'a [EntryInputs],
     images: &'a ImageOptions,
     names: HashMap<String, Vec<Place>>,
     shares: Vec<Vec<Share>>,
@@ -119,17 +119,18 @@ impl Matcher<'_> {
         self.names.get(name?).cloned()
     }
 
-    /// The input at `position` of each door that `accepts` its number of inputs.
+    /// The input at `position` of each entry that `accepts` its number of inputs.
     fn at(&self, position: usize, accepts: impl Fn(usize) -> bool) -> Vec<Place> {
-        let doors = self.doors.iter().enumerate().filter(|(_, door)| accepts(door.slots.len()));
-        doors.map(|(door, _)| (door, position)).collect()
+        let entries =
+            self.entries.iter().enumerate().filter(|(_, wanted)| accepts(wanted.slots.len()));
+        entries.map(|(entry, _)| (entry, position)).collect()
     }
 
     fn take(&mut self, Listing { key, folder, mut items }: Listing) -> Result<()> {
         if key == InputKey::Auto || items.len() > 1 {
             let is_labels = |item: &mut Item| {
                 let unclaimed = |name: &&str| !self.names.contains_key(*name);
-                item.is_array() && item.name().filter(unclaimed).is_some_and(labels::is_label_name)
+                item.is_array() && item.name().filter(unclaimed).is_some_and(classes::is_label_name)
             };
             let labels: Vec<_> = items.extract_if(.., is_labels).collect();
             self.labels.extend(labels);
@@ -139,11 +140,11 @@ impl Matcher<'_> {
             InputKey::Position(at) => (self.at(*at, |count| *at < count), folder),
             InputKey::Name(name) => match self.named(Some(name)) {
                 Some(places) => (places, folder),
-                None if first.format().is_none() && labels::is_label_name(name) => {
+                None if first.format().is_none() && classes::is_label_name(name) => {
                     self.labels.extend(items);
                     return Ok(());
                 }
-                None => return Err(invalid!("`{name}` is not among {}", inputs(self.doors))),
+                None => return Err(invalid!("`{name}` is not among {}", inputs(self.entries))),
             },
             InputKey::Auto if items.iter().any(|item| self.named(item.name()).is_some()) => {
                 for item in items {
@@ -162,15 +163,15 @@ impl Matcher<'_> {
         ensure!(
             !places.is_empty(),
             "{first} matches none of {}; name the arrays after them, or give INPUT=PATH",
-            inputs(self.doors)
+            inputs(self.entries)
         );
         let item = self.choose(items, &places)?;
         self.give(item, class, &places);
         Ok(())
     }
 
-    fn fits(&self, item: &Item, &(door, slot): &Place) -> bool {
-        item.fits(&self.doors[door].slots[slot], self.images)
+    fn fits(&self, item: &Item, &(entry, slot): &Place) -> bool {
+        item.fits(&self.entries[entry].slots[slot], self.images)
     }
 
     /// The one array of an archive that is named after the input, or else that fits it.
@@ -183,7 +184,7 @@ impl Matcher<'_> {
         }
         let fitting: Vec<_> =
             items.iter().filter(|item| places.iter().any(|place| self.fits(item, place))).collect();
-        let slot = &self.doors[places[0].0].slots[places[0].1];
+        let slot = &self.entries[places[0].0].slots[places[0].1];
         match fitting[..] {
             [item] => Ok(item.clone()),
             [] => Err(invalid!("{slot}, which neither {} nor the arrays beside it fit", items[0])),
@@ -196,15 +197,15 @@ impl Matcher<'_> {
     fn give(&mut self, item: Item, class: Option<String>, places: &[Place]) {
         let mut chosen = places.to_vec();
         chosen.retain(|place| places.len() > 1 && self.fits(&item, place));
-        for &(door, slot) in if chosen.is_empty() { &places[..1] } else { &chosen } {
-            self.shares[door][slot].items.push(item.clone());
-            self.shares[door][slot].classes.push(class.clone());
+        for &(entry, slot) in if chosen.is_empty() { &places[..1] } else { &chosen } {
+            self.shares[entry][slot].items.push(item.clone());
+            self.shares[entry][slot].classes.push(class.clone());
         }
     }
 }
 
-fn inputs(doors: &[EntryInputs]) -> String {
-    let names = doors.iter().flat_map(|door| &door.slots).map(|slot| &slot.name);
+fn inputs(entries: &[EntryInputs]) -> String {
+    let names = entries.iter().flat_map(|wanted| &wanted.slots).map(|slot| &slot.name);
     format!("the model's inputs ({})", quoted(names))
 }
 

@@ -6,16 +6,23 @@
 mod matching;
 mod metadata;
 mod outliers;
+mod similarity;
+mod synthetic;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::data::{Data, Labels, Random, Samples, Series, Slot, labels};
+use crate::data::{Data, Labels, Random, Samples, Series, Slot, classes, labels};
 use crate::model::ir::{Entry, Model, Port};
 use crate::model::tensor::Tensor;
 use crate::support::error::{Context, Result, ensure, invalid};
 use matching::{EntryInputs, Share};
-use outliers::Misscaled;
+pub use outliers::Outliers;
+pub use similarity::Fingerprint;
+pub use synthetic::synthetic;
+
+/// Loud samples that are more common than one in this many belong to the data.
+const STRAY_RARITY: usize = 8;
 
 /// The samples of one entry. They are read on demand, and clones share them.
 #[derive(Clone)]
@@ -27,6 +34,8 @@ pub struct Feed {
     len: usize,
     labels: Option<Arc<[usize]>>,
     notices: Arc<[String]>,
+    /// The source indices of the samples that are far louder than the rest, once they are marked.
+    loud: Arc<BTreeSet<usize>>,
 }
 
 /// See [`Feed::stored`].
@@ -68,13 +77,13 @@ impl Data {
             self.limit != Some(0) && !matches!(self.random, Some((0, _))),
             "at least one sample is needed"
         );
-        let doors: Vec<_> =
+        let entries: Vec<_> =
             model.entries().into_iter().map(|e| EntryInputs::new(model, e)).collect();
         let feeds = match self.random {
             Some((count, seed)) => {
-                doors.into_iter().map(|door| random(door, count, seed)).collect()
+                entries.into_iter().map(|wanted| random(wanted, count, seed)).collect()
             }
-            None => self.read_feeds(model, &doors)?,
+            None => self.read_feeds(model, &entries)?,
         };
         let spread = |feed: Feed| match self.limit.filter(|&limit| limit < feed.len) {
             Some(limit) => {
@@ -86,10 +95,10 @@ impl Data {
         Ok(feeds.into_iter().map(spread).collect())
     }
 
-    fn read_feeds(&self, model: &Model, doors: &[EntryInputs]) -> Result<Vec<Feed>> {
+    fn read_feeds(&self, model: &Model, entries: &[EntryInputs]) -> Result<Vec<Feed>> {
         let mut notices = Vec::new();
         let matched =
-            matching::assign(self.list(&mut notices)?, doors, &self.images, &mut notices)?;
+            matching::assign(self.list(&mut notices)?, entries, &self.images, &mut notices)?;
         let given = match &self.labels {
             Some(Labels::Given(labels)) => Some(labels.clone()),
             Some(Labels::File(path)) => Some(labels::read_file(path)?.into()),
@@ -99,9 +108,9 @@ impl Data {
         let found: Result<Vec<_>> = matched.labels.iter().map(labels::read).collect();
         let found: Arc<[usize]> = found.unwrap_or_default().concat().into();
         let mut feeds = Vec::new();
-        for (door, shares) in matched.doors {
+        for (wanted, shares) in matched.entries {
             // What concerns the data as a whole is said once, by the first feed.
-            let mut feed = self.feed(model, door, shares, std::mem::take(&mut notices))?;
+            let mut feed = self.feed(model, wanted, shares, std::mem::take(&mut notices))?;
             let candidate = given.as_ref().unwrap_or(&found);
             if candidate.len() == feed.len {
                 feed.labels = Some(candidate.clone());
@@ -122,19 +131,19 @@ impl Data {
     fn feed(
         &self,
         model: &Model,
-        door: &EntryInputs,
+        wanted: &EntryInputs,
         shares: Vec<Share>,
         mut notices: Vec<String>,
     ) -> Result<Feed> {
         let mut columns = Vec::<Column>::new();
         let mut labels = None;
-        for (slot, Share { items, classes }) in door.slots.iter().zip(shares) {
+        for (slot, Share { items, classes }) in wanted.slots.iter().zip(shares) {
             let series = Series::new(items, slot, &self.images, &mut notices)?;
             let len = columns.first().map_or(series.len(), |first| first.samples.len());
             ensure!(
                 series.len() == len,
                 "the input `{}` has {len} samples, but `{}` has {}",
-                door.slots[0].name,
+                wanted.slots[0].name,
                 slot.name,
                 series.len()
             );
@@ -142,30 +151,42 @@ impl Data {
             columns.push(Column::new(columns.len(), series, Some(slot)));
         }
         let len = columns[0].samples.len();
-        Ok(Feed { labels, notices: notices.into(), ..Feed::new(door.entry.clone(), columns, len) })
+        Ok(Feed {
+            labels,
+            notices: notices.into(),
+            ..Feed::new(wanted.entry.clone(), columns, len)
+        })
     }
 }
 
-fn random(door: EntryInputs, count: usize, seed: u64) -> Feed {
+fn random(wanted: EntryInputs, count: usize, seed: u64) -> Feed {
     let column = |(slot, position): (&Slot, usize)| {
         let seed = seed.wrapping_add((position as u64) << 32);
         Column::new(position, Random { slot: slot.clone(), count, seed }, Some(slot))
     };
-    Feed::new(door.entry, door.slots.iter().zip(0..).map(column).collect(), count)
+    Feed::new(wanted.entry, wanted.slots.iter().zip(0..).map(column).collect(), count)
 }
 
 /// The number of each sample's class, if there are several classes.
 fn numbered(model: &Model, classes: &[&str]) -> Option<Arc<[usize]>> {
     let names: BTreeSet<&str> = classes.iter().copied().collect();
     (names.len() > 1).then(|| {
-        let numbers = labels::number_classes(&names, &metadata::class_names(model));
+        let numbers = classes::number_classes(&names, &metadata::class_names(model));
         classes.iter().map(|class| numbers[class]).collect()
     })
 }
 
 impl Feed {
     fn new(entry: Entry, columns: Vec<Column>, len: usize) -> Self {
-        Self { entry, columns, picks: None, len, labels: None, notices: Arc::default() }
+        Self {
+            entry,
+            columns,
+            picks: None,
+            len,
+            labels: None,
+            notices: Arc::default(),
+            loud: Arc::default(),
+        }
     }
 
     /// A feed of tensors that are already as the graph takes them, one for each input.
@@ -248,32 +269,40 @@ impl Feed {
         })
     }
 
-    /// What the user should know about how the data was read. It takes a pass over stored arrays.
-    pub fn notices(&self) -> Vec<String> {
-        self.notices.iter().cloned().chain(self.misscaled().map(|found| found.notice)).collect()
+    /// What the user should know about how the data was read.
+    pub fn notices(&self) -> &[String] {
+        &self.notices
     }
 
-    /// The feed without the rare samples that would stretch every range. Adds what
-    /// [`Self::notices`] would say, with what concerns such samples as `warnings`.
-    pub fn screened(&self, notices: &mut Vec<String>, warnings: &mut Vec<String>) -> Self {
-        /// Samples more common than one in this many belong to the data.
-        const RARITY: usize = 8;
-        notices.extend_from_slice(&self.notices);
-        let mut dropped = BTreeSet::new();
-        for Misscaled { notice, large } in self.misscaled() {
-            let is_rare = self.len > 2 && (1..=self.len.div_ceil(RARITY)).contains(&large.len());
-            warnings.push(if is_rare { format!("{notice}; calibrating without") } else { notice });
-            dropped.extend(large.into_iter().filter(|_| is_rare));
-        }
-        let kept = (0..self.len).filter(|&index| !dropped.contains(&self.source_index(index)));
-        let kept = Vec::from_iter(kept);
-        if kept.is_empty() { self.clone() } else { self.subset(&kept) }
-    }
-
-    fn misscaled(&self) -> impl Iterator<Item = Misscaled> {
+    /// For each input, the samples that are scaled unlike the rest. It takes a pass over stored arrays.
+    pub fn outliers(&self) -> Vec<Outliers> {
+        let indices = Vec::from_iter((0..self.len).map(|index| self.source_index(index)));
         let columns = self.columns.iter().filter(|column| column.samples.may_be_misscaled());
-        let indices = || (0..self.len).map(|index| self.source_index(index)).collect();
-        columns.filter_map(move |column| outliers::misscaled(&*column.samples, indices()))
+        columns.filter_map(|column| outliers::find(&*column.samples, &indices)).collect()
+    }
+
+    /// A feed that can tell which samples are loud, and the outliers that it goes by.
+    pub fn with_loud_marked(&self) -> (Self, Vec<Outliers>) {
+        let outliers = self.outliers();
+        let loud = outliers.iter().flat_map(|found| &found.loud).copied().collect();
+        (Self { loud: Arc::new(loud), ..self.clone() }, outliers)
+    }
+
+    /// The loud samples, if they are taken for mistakes: a lone one, or raw pictures. Others are
+    /// events, which the model must serve.
+    pub fn strays(&self, outliers: &[Outliers]) -> Vec<usize> {
+        let are_mistakes = self.loud.len() == 1
+            || outliers.iter().all(|found| found.loud.is_empty() || found.are_raw_pixels);
+        let is_rare = self.len > 2 && self.loud.len() <= self.len.div_ceil(STRAY_RARITY);
+        if are_mistakes && is_rare {
+            (0..self.len).filter(|&index| self.is_loud(index)).collect()
+        } else {
+            Vec::new()
+        }
+    }
+
+    pub fn is_loud(&self, index: usize) -> bool {
+        self.loud.contains(&self.source_index(index))
     }
 }
 

@@ -1,45 +1,64 @@
-//! Finds samples that were scaled unlike the rest. One of them can stretch every range in a model.
+//! Finds samples that are scaled unlike the rest. One of them can stretch every range in a model.
 
 use rayon::prelude::*;
 
 use crate::data::Samples;
+use crate::model::numeric::masks::is_fill;
 use crate::runtime::kernels::lanes;
 
 /// Samples of one kind may span far more than this, but they leave no gap so wide.
 const GAP: f32 = 20.0;
 
-pub struct Misscaled {
-    pub notice: String,
+pub struct Outliers {
+    pub finding: String,
     /// The odd samples, if they are larger than the rest. Smaller ones stretch nothing.
-    pub large: Vec<usize>,
+    pub loud: Vec<usize>,
+    /// Whether those are pictures in 0..255 among normalized ones, and so no real inputs.
+    pub are_raw_pixels: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Peak {
+    index: usize,
+    magnitude: f32,
 }
 
 /// The odd ones among the samples at `indices`. A sample that cannot be read is left to the job,
 /// which fails on it.
-pub fn misscaled(samples: &dyn Samples, indices: Vec<usize>) -> Option<Misscaled> {
-    let measure = |index| Some((peak(&samples.read(index).ok()?.to_f32().ok()?)?, index));
-    let mut peaks: Vec<_> = indices.into_par_iter().filter_map(measure).collect();
-    peaks.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let split = 1 + peaks.windows(2).rposition(|pair| pair[1].0 >= GAP * pair[0].0)?;
-    let (small, large) = peaks.split_at(split);
-    let (odd, usual) = if large.len() <= small.len() { (large, small) } else { (small, large) };
-    let &(peak, index) = odd.iter().min_by_key(|(_, index)| index)?;
+pub fn find(samples: &dyn Samples, indices: &[usize]) -> Option<Outliers> {
+    let mut peaks: Vec<_> = indices.par_iter().filter_map(|&index| peak(samples, index)).collect();
+    peaks.sort_by(|a, b| a.magnitude.total_cmp(&b.magnitude));
+    let is_gap = |pair: &[Peak]| pair[1].magnitude >= GAP * pair[0].magnitude;
+    let (small, large) = peaks.split_at(1 + peaks.windows(2).rposition(is_gap)?);
+    let are_loud = large.len() <= small.len();
+    let odd = if are_loud { large } else { small };
+    let usual = if are_loud { small } else { large };
+    let first = odd.iter().min_by_key(|peak| peak.index)?;
     let others = match odd.len() - 1 {
         0 => String::new(),
         more => format!(", as are {more} more"),
     };
-    let notice = format!(
-        "{} is scaled unlike the rest{others}: it reaches {peak}, and a typical sample {}",
-        samples.describe(index),
-        usual[usual.len() / 2].0
+    let finding = format!(
+        "{} is scaled unlike the rest{others}: it reaches {}, and a typical sample {}",
+        samples.describe(first.index),
+        first.magnitude,
+        usual[usual.len() / 2].magnitude
     );
-    let large = odd.iter().filter(|_| large.len() <= small.len()).map(|odd| odd.1).collect();
-    Some(Misscaled { notice, large })
+    let loud = if are_loud { large.iter().map(|peak| peak.index).collect() } else { Vec::new() };
+    let are_raw_pixels = are_loud && large.iter().all(|&peak| is_raw_picture(samples, peak));
+    Some(Outliers { finding, loud, are_raw_pixels })
 }
 
-/// The largest magnitude. None for silence, and for masks that hold infinities.
-fn peak(values: &[f32]) -> Option<f32> {
-    Some(lanes::peak(values)).filter(|peak| peak.is_normal())
+/// None for silence, and for masks that hold infinities.
+fn peak(samples: &dyn Samples, index: usize) -> Option<Peak> {
+    let magnitude = lanes::peak(&samples.read(index).ok()?.to_f32().ok()?);
+    (magnitude.is_normal() && !is_fill(magnitude)).then_some(Peak { index, magnitude })
+}
+
+fn is_raw_picture(samples: &dyn Samples, peak: Peak) -> bool {
+    let Ok(sample) = samples.read(peak.index) else { return false };
+    let is_positive = sample.to_f32().is_ok_and(|values| values.iter().all(|&x| x >= 0.0));
+    sample.shape().len() == 4 && is_positive && (128.0..=255.0).contains(&peak.magnitude)
 }
 
 #[cfg(test)]
@@ -49,8 +68,8 @@ mod tests {
 
     fn notice(peaks: &[f32]) -> Option<String> {
         let samples = peaks.iter().map(|&peak| Tensor::new(&[2], &[0.0, peak]).unwrap());
-        misscaled(&samples.collect::<Vec<_>>(), (0..peaks.len()).collect())
-            .map(|found| found.notice)
+        find(&samples.collect::<Vec<_>>(), &Vec::from_iter(0..peaks.len()))
+            .map(|found| found.finding)
     }
 
     #[test]

@@ -131,8 +131,19 @@ impl Value {
             && self.quantization.as_ref().is_some_and(has_scales)
     }
 
+    /// Whether the elements are real numbers, as floats or as codes.
+    pub fn is_real(&self) -> bool {
+        self.is_float() || self.is_quantized()
+    }
+
+    /// Whether the file gives the shape. Converters store none for a result of unknown rank, and old
+    /// ones do not tell that from a scalar's.
+    pub fn has_shape(&self) -> bool {
+        self.has_rank || self.is_constant() || !self.shape.is_empty()
+    }
+
     pub fn has_static_shape(&self) -> bool {
-        !self.shape_signature.contains(&-1)
+        self.has_shape() && !self.shape_signature.contains(&-1)
     }
 
     pub fn sparsity(&self) -> Option<&SparsityParameters> {

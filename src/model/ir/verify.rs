@@ -1,4 +1,4 @@
-//! The invariants that later stages index by. They hold after import and after every pass.
+//! The invariants that later stages index by. They are checked at import and at export.
 
 use super::{Details, Graph, GraphId, Model, Value};
 use crate::support::error::{Context, Result, ensure};

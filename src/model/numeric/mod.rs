@@ -2,6 +2,7 @@
 
 mod affine;
 pub mod fixed_point;
+pub mod masks;
 pub mod packing;
 
 pub use affine::{Affine, Codes, Range};

@@ -10,7 +10,7 @@ use super::{IDENTIFIER, Model};
 
 /// Encodes a model whose inline data is below 2 GiB. The result is aligned as its buffers are.
 pub fn encode(model: &Model) -> Bytes {
-    let data: usize = model.buffers.iter().map(|buffer| buffer.data.len()).sum();
+    let data: usize = model.buffers.iter().flat_map(|buffer| &buffer.data).map(Bytes::len).sum();
     // Untouched pages cost nothing, whereas growing would copy every weight.
     let capacity = (data + data / 2 + (1 << 20)).min(i32::MAX as usize) & !15;
     let builder = FlatBufferBuilder::from_vec(vec![0; capacity]);

@@ -27,6 +27,9 @@ pub struct StatisticsFile {
     /// The XXH3-128 hash of the model's file.
     model: String,
     pub samples: usize,
+    /// Those of them that are no near-duplicates. Files without it count all as distinct.
+    #[serde(default)]
+    pub distinct: Option<usize>,
     tensors: Vec<Entry>,
 }
 
@@ -61,6 +64,7 @@ impl StatisticsFile {
         model: &Model,
         statistics: &Statistics,
         samples: usize,
+        distinct: usize,
     ) -> Self {
         let entry = |(key, (subgraph, name, namesakes)): (ValueKey, (usize, &str, usize))| {
             let profile = statistics.get(&key)?.clone();
@@ -68,7 +72,7 @@ impl StatisticsFile {
         };
         let header = Header { format: FORMAT.to_owned(), version: VERSION };
         let tensors = addresses(model).filter_map(entry).collect();
-        Self { header, model: fingerprint, samples, tensors }
+        Self { header, model: fingerprint, samples, distinct: Some(distinct), tensors }
     }
 
     /// None if the text is JSON of another kind.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bins::Bins;
 use crate::model::numeric::Range;
+use crate::model::numeric::masks::is_fill;
 
 /// The elements that are counted of one tensor of one sample.
 const SUBSAMPLE: usize = 8192;
@@ -20,8 +21,7 @@ impl Histogram {
         // A stride that shares no factor with the channels visits all of them.
         let coprime = |stride: &usize| (2..=*stride).all(|d| stride % d + channels % d > 0);
         let stride = (values.len().div_ceil(SUBSAMPLE).max(1)..).take(64).find(coprime);
-        for &x in values.iter().step_by(stride.unwrap_or(1)).filter(|x| x.abs() < super::UNBOUNDED)
-        {
+        for &x in values.iter().step_by(stride.unwrap_or(1)).filter(|&&x| !is_fill(x)) {
             if x < 0.0 { &mut self.negative } else { &mut self.positive }.add(x.abs());
         }
     }

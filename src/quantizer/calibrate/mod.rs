@@ -7,19 +7,21 @@ mod profile;
 mod scan;
 mod trace;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 pub use histogram::Histogram;
 pub use profile::{Moments, Profile};
-pub use scan::UNBOUNDED;
+
 pub use trace::{Subsample, Trace, Traces};
 
 use crate::data::feed::Feed;
 use crate::model::ir::{GraphId, Model, NodeKey, ValueId, ValueKey};
 use crate::model::numeric::Range;
+use crate::model::numeric::masks::FILL;
 use crate::model::schema::{ActivationFunctionType as Activation, BuiltinOperator};
 use crate::model::tensor::Tensor;
-use crate::runtime::interpreter::{Observer, Program};
+use crate::runtime::interpreter::{Observer, Program, runnable};
 use crate::runtime::kernels::lanes;
 use crate::runtime::ops::{LayerView, activation_bounds};
 use crate::runtime::target::Rounding;
@@ -28,15 +30,25 @@ use crate::support::progress::Progress;
 use scan::Scan;
 
 /// The numbers that may set a range.
-pub const BOUNDED: Range = Range { min: -UNBOUNDED, max: UNBOUNDED };
+pub const BOUNDED: Range = Range { min: -FILL, max: FILL };
 
 /// The profile of every value that some sample reached.
 pub type Statistics = BTreeMap<ValueKey, Profile>;
 
-/// `count` indices spread evenly over `0..len`, or all of them.
-pub fn spread(len: usize, count: usize) -> Vec<usize> {
-    let count = count.min(len);
-    (0..count).map(|i| ((2 * i + 1) as u128 * len as u128 / (2 * count) as u128) as usize).collect()
+/// The moments of `len` channels over all of `values` together, if samples reached any.
+pub fn pooled_moments(
+    statistics: &Statistics,
+    values: impl IntoIterator<Item = ValueKey>,
+    len: usize,
+) -> Option<Vec<Moments>> {
+    let values = BTreeSet::from_iter(values);
+    let mut profiles =
+        values.iter().filter_map(|key| statistics.get(key)).filter(|profile| profile.rows > 0.0);
+    let mut pooled = Cow::Borrowed(profiles.next()?);
+    for profile in profiles {
+        pooled.to_mut().merge(profile);
+    }
+    Some(pooled.moments(len))
 }
 
 /// What to record.
@@ -49,7 +61,7 @@ pub struct Request {
     pub layers: BTreeMap<NodeKey, Subsample>,
 }
 
-/// Gathers statistics over any number of feeds.
+/// Gathers statistics over any number of feeds. After a rewrite, a new one starts afresh.
 pub struct Calibrator {
     program: Program,
     request: Request,
@@ -80,7 +92,7 @@ impl Calibrator {
                 taps.insert((graph, view.output), Tap { layer, rows: view.rows, activation });
             }
         }
-        let program = Program::new(&unfused, Rounding::Reference);
+        let program = Program::new(&runnable(&unfused), Rounding::Reference);
         let scores = model.graphs().flat_map(|(id, graph)| {
             let softmaxes = graph.nodes().filter(|(_, node)| node.code == BuiltinOperator::SOFTMAX);
             softmaxes.filter_map(move |(_, node)| Some((id, node.input(0)?)))

@@ -6,11 +6,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::numeric::masks::{FILL, is_fill};
 use crate::runtime::kernels::lanes::{larger, smaller};
 use crate::runtime::kernels::simd::vectorized;
 
-/// Larger numbers are masks and fill values, which must not set a range.
-pub const UNBOUNDED: f32 = 1e15;
 /// A longer last axis is not one of channels.
 const MOST_CHANNELS: usize = 8192;
 const LEAST_BLOCK_ROWS: usize = 64;
@@ -67,8 +66,8 @@ impl Scan {
     pub fn add_scores(&mut self, shape: &[usize], scores: &[f32]) {
         for row in scores.chunks(shape.last().map_or(1, |&width| width.max(1))) {
             let podium = |(best, second), &x| (larger(best, x), larger(second, smaller(best, x)));
-            let (best, second) = row.iter().fold((-UNBOUNDED, -UNBOUNDED), podium);
-            let [weakest_winner, strongest_loser] = [best, second].map(|x| x.min(UNBOUNDED));
+            let (best, second) = row.iter().fold((-FILL, -FILL), podium);
+            let [weakest_winner, strongest_loser] = [best, second].map(|x| x.min(FILL));
             SoftmaxBounds::merge(
                 &mut self.softmax_bounds,
                 Some(SoftmaxBounds { weakest_winner, strongest_loser }),
@@ -95,7 +94,7 @@ impl Scan {
         for block in values.chunks(block_rows.next_multiple_of(LANES) * self.channels) {
             columns.measure(block, self.channels);
             if !columns.is_bounded() {
-                let bounded = |&x: &f32| if x.abs() < UNBOUNDED { x } else { 0.0 };
+                let bounded = |&x: &f32| if is_fill(x) { 0.0 } else { x };
                 columns.measure(&Vec::from_iter(block.iter().map(bounded)), self.channels);
                 self.unbounded = true;
             }
@@ -174,7 +173,7 @@ impl Columns {
     fn is_bounded(&self) -> bool {
         vectorized(
             #[inline(always)]
-            || self.squares.iter().fold(true, |all, &sum| all & (sum < UNBOUNDED * UNBOUNDED)),
+            || self.squares.iter().fold(true, |all, &sum| all & (sum < FILL * FILL)),
         )
     }
 

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use crate::model::ir::NodeKey;
+use crate::support::sampling::stratified;
 
 /// Which positions of a layer's output are used.
 #[derive(Clone, Copy, Debug)]
@@ -16,9 +17,7 @@ pub struct Subsample {
 impl Subsample {
     /// One position from each of equal stretches of `0..positions`, in rising order.
     pub fn positions(self, sample: usize, positions: usize) -> impl Iterator<Item = usize> {
-        let count = self.per_sample.min(positions);
-        let mut rng = fastrand::Rng::with_seed(sample as u64);
-        (0..count).map(move |i| rng.usize(i * positions / count..(i + 1) * positions / count))
+        stratified(positions, self.per_sample, sample as u64)
     }
 }
 

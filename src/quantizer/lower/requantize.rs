@@ -9,7 +9,8 @@ use crate::model::ir::{Graph, Value, ValueId};
 use crate::model::numeric::Affine;
 use crate::model::schema::{BuiltinOperator as Op, TensorType};
 use crate::model::tensor::{Pool, Tensor};
-use crate::quantizer::rewrite::edit::{node, prune, rename};
+use crate::quantizer::rewrite::edit::{node, rename};
+use crate::runtime::interpreter::prune;
 use crate::runtime::kernels::lanes;
 use crate::support::error::Result;
 

@@ -7,25 +7,19 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::pins::{constant_range, pin};
 use super::ties::{End, tied_ranges};
-use super::{Forms, Policy, Sensitivity, ranges, real_inputs, real_outputs};
-use crate::model::ir::{Graph, GraphId, Links, Model, Node, NodeId, NodeKey, ValueId, ValueKey};
+use super::{CalibratedModel, Forms, Policy, RangeRule, Sensitivity};
+use crate::model::ir::{Graph, GraphId, Links, Node, NodeId, NodeKey, ValueId, ValueKey};
 use crate::model::numeric::{Affine, Codes, Range};
 use crate::model::schema::{BuiltinOperator as Op, SoftmaxOptions, TensorType};
-use crate::quantizer::calibrate::Statistics;
+use crate::quantizer::analysis::{real_inputs, real_outputs};
+use crate::quantizer::calibrate::{Profile, Statistics};
 use crate::runtime::interpreter::is_control_flow;
 use crate::runtime::kernels::lanes;
-use crate::runtime::ops::{self, Class, Compute, Form, LayerView, Scales};
+use crate::runtime::ops::{self, Class, Compute, Form, LayerView, Scales, activation_bounds};
 use crate::support::error::{Result, invalid};
 
-/// int16 has steps to spare for values that calibration did not see.
-const INT16_HEADROOM: f32 = 1.25;
 /// XNNPACK refuses a layer's multiplier from 256 on. The rest is room for a refit.
 const MOST_MULTIPLIER: f32 = 16.0;
-/// An input often lies on a grid that its extremes hit exactly, so it is clipped only for much gain.
-const INPUT_SHRINKAGE: f32 = 0.8;
-/// Clipping scores moves at most `exp(-this)` of a row's probability, and only in the worst row.
-const SOFTMAX_MARGIN: f32 = 4.5;
-const LEAST_SOFTMAX_ROWS: f64 = 64.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Encoding {
@@ -83,16 +77,20 @@ pub struct Encodings {
 }
 
 impl Encodings {
-    pub fn new(
-        model: &Model,
-        policy: &Policy,
-        forms: &Forms,
-        statistics: &Statistics,
-        sensitivity: &Sensitivity,
-    ) -> Result<Self> {
+    pub fn new(calibrated: &CalibratedModel, policy: &Policy, forms: &Forms) -> Result<Self> {
+        let CalibratedModel { model, statistics, rule, .. } = calibrated;
+        let unneeded = Sensitivity::default();
+        let has_integers = forms.values().any(|choice| choice.form.compute.is_integer());
+        let sensitivity =
+            if has_integers { calibrated.sensitivity(&policy.tuning)? } else { &unneeded };
         let mut encodings = Self::default();
-        for (end, range) in tied_ranges(model, forms, statistics) {
-            let encoding = Encoding::covering(range, policy.compute().dtype());
+        // State that is clipped stays wrong, so it gets room and is never cut.
+        let unclipped = RangeRule { clips: false, ..*rule };
+        let range_of = |profile: &Profile| {
+            unclipped.range(profile, &[], Range::ALL, &policy.tuning).union(profile.range())
+        };
+        for (end, range) in tied_ranges(model, forms, statistics, range_of) {
+            let encoding = Encoding::covering(range, policy.mode.compute().dtype());
             match end {
                 End::Read(node, position) => encodings.read.insert((node, position), encoding),
                 End::Written(key) => encodings.written.insert(key, encoding),
@@ -113,6 +111,7 @@ impl Encodings {
                 forms,
                 statistics,
                 sensitivity,
+                rule: *rule,
                 imposed,
                 encodings,
             };
@@ -134,6 +133,7 @@ struct Encoder<'a> {
     forms: &'a Forms,
     statistics: &'a Statistics,
     sensitivity: &'a Sensitivity,
+    rule: RangeRule,
     /// The encodings that sole readers want of values.
     imposed: HashMap<ValueId, Encoding>,
     encodings: &'a mut Encodings,
@@ -212,44 +212,45 @@ impl Encoder<'_> {
 
     /// The best encoding for a value, whoever writes it.
     fn own(&self, value: ValueId, dtype: TensorType) -> Encoding {
-        let key = (self.id, value);
-        let Some(profile) = self.statistics.get(&key) else {
-            return self
-                .decided(value, dtype)
-                .unwrap_or_else(|| Encoding::covering(constant_range(self.graph, value), dtype));
-        };
         self.decided(value, dtype).unwrap_or_else(|| {
-            let extremes = profile.range();
-            let domain = self.domain(value);
-            let widened =
-                |factor: f32| Range { min: extremes.min * factor, max: extremes.max * factor };
-            let range = match dtype {
-                TensorType::INT16 => {
-                    widened(self.policy.headroom.get(&key).copied().unwrap_or(INT16_HEADROOM))
-                }
-                _ => {
-                    match ranges::best(
-                        profile,
-                        self.sensitivity.of(key),
-                        domain,
-                        self.policy.method,
-                    ) {
-                        range if self.policy.method.is_some() => range,
-                        range
-                            if self.links.producer(value).is_none()
-                                && range.width() > INPUT_SHRINKAGE * extremes.width() =>
-                        {
-                            extremes.within(domain)
-                        }
-                        range if self.is_ranked(value) => {
-                            Range { max: extremes.within(domain).max, ..range }
-                        }
-                        range => range,
-                    }
-                }
+            let range = match self.statistics.get(&(self.id, value)) {
+                None => constant_range(self.graph, value),
+                Some(profile) if dtype == TensorType::INT16 => self.int16_range(value, profile),
+                Some(profile) => self.int8_range(value, profile),
             };
             Encoding::covering(range, dtype)
         })
+    }
+
+    fn int16_range(&self, value: ValueId, profile: &Profile) -> Range {
+        let usual = self.policy.tuning.int16_headroom * self.rule.room.powf(0.25) as f32;
+        let factor = self.policy.headroom.get(&(self.id, value)).copied().unwrap_or(usual);
+        let Range { min, max } = profile.range();
+        Range { min: min * factor, max: max * factor }
+    }
+
+    fn int8_range(&self, value: ValueId, profile: &Profile) -> Range {
+        let tuning = &self.policy.tuning;
+        let domain = self.domain(value).within(self.possible(value));
+        let range = self.rule.range(profile, self.sensitivity.of((self.id, value)), domain, tuning);
+        let extremes = profile.range().within(domain);
+        let is_input = self.links.producer(value).is_none();
+        if self.rule.method.is_some() {
+            range
+        } else if is_input && range.width() > tuning.input_shrinkage * extremes.width() {
+            range.union(extremes)
+        } else if self.is_ranked(value) {
+            Range { max: range.max.max(extremes.max), ..range }
+        } else {
+            range
+        }
+    }
+
+    /// The values that the producer's activation lets through.
+    fn possible(&self, value: ValueId) -> Range {
+        let activation =
+            self.links.producer(value).map(|at| ops::final_activation(&self.graph[at]));
+        activation.and_then(|activation| activation_bounds(activation).ok()).unwrap_or(Range::ALL)
     }
 
     /// The values beyond which all readers give the same result.
@@ -269,18 +270,20 @@ impl Encoder<'_> {
 
     /// The scores that have weight in a softmax, if enough rows were seen to tell.
     fn deciding_scores(&self, value: ValueId, softmax: &Node) -> Option<Range> {
-        let profile = self
-            .statistics
-            .get(&(self.id, value))
-            .filter(|profile| profile.rows >= LEAST_SOFTMAX_ROWS)?;
+        let profile = self.statistics.get(&(self.id, value)).filter(|profile| {
+            profile.rows >= self.policy.tuning.softmax_rows * self.rule.redundancy
+        })?;
         let softmax_bounds = profile.softmax_bounds?;
         let beta = softmax.options::<SoftmaxOptions>().beta;
-        let margin = (SOFTMAX_MARGIN + (*self.graph[value].shape.last()? as f32).ln()) / beta;
+        let margin = (self.policy.tuning.softmax_margin
+            + (*self.graph[value].shape.last()? as f32).ln())
+            / beta;
         let scores = Range {
             min: softmax_bounds.weakest_winner - margin,
             max: softmax_bounds.strongest_loser.max(softmax_bounds.weakest_winner) + margin,
         };
-        (beta > 0.0 && self.policy.method.is_none()).then(|| scores.union(Range::ZERO))
+        (beta > 0.0 && self.rule.clips && self.rule.method.is_none())
+            .then(|| scores.union(Range::ZERO))
     }
 
     /// Whether the value is also the state of the recurrent operator that writes it.

@@ -1,26 +1,20 @@
 //! Gives each operator that touches floats a form, with the reason if it is not the usual one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::pins::pin;
-use super::structure::{Marks, has_weights, norms};
+use super::structure::Marks;
 use super::support::{LEAST_STORED, settle};
-use super::{Policy, Reason, real_inputs, real_outputs, weight_bytes};
-use crate::commands::options::Activations;
+use super::{Mode, Policy, Reason, weight_bytes};
 use crate::model::ir::{Graph, GraphId, Links, Model, Node, NodeId, NodeKey, ValueId};
+use crate::model::numeric::masks::is_mask;
 use crate::model::schema::{BuiltinOperator as Op, TensorType};
+use crate::quantizer::analysis::{has_weights, norms, real_inputs, real_outputs};
 use crate::quantizer::calibrate::Statistics;
 use crate::runtime::interpreter::is_control_flow;
 use crate::runtime::ops::{
     self, Compute, Form, Granularity, LayerKind, LayerView, Scales, Site, WeightType,
 };
-
-/// Layers with fewer weights hold few of a model's bytes and much of its error.
-const SMALL_LAYER: usize = 4096;
-/// The share by which fp16 for small layers may grow the weights.
-const SMALL_LAYER_ALLOWANCE: f64 = 0.03;
-/// A softmax input that reaches below this is masked.
-const MASKED: f32 = -1e3;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Choice {
@@ -38,11 +32,33 @@ pub type Forms = BTreeMap<NodeKey, Choice>;
 /// Forms that a search wants in place of the planned ones.
 pub type Promotions = BTreeMap<NodeKey, Form>;
 
+/// Which values have a range, and why the others have none.
+#[derive(Clone, Copy)]
+pub enum KnownRanges<'a> {
+    /// Before calibration, every value is assumed to get one.
+    Assumed,
+    Sampled(&'a Statistics),
+    /// Those that the file and the user give, as there are no samples.
+    WithoutSamples(&'a Statistics),
+    /// The same, as the samples are not trusted.
+    DespiteSamples(&'a Statistics),
+}
+
+impl<'a> KnownRanges<'a> {
+    fn statistics(self) -> Option<&'a Statistics> {
+        match self {
+            Self::Assumed => None,
+            Self::Sampled(known) | Self::WithoutSamples(known) | Self::DespiteSamples(known) => {
+                Some(known)
+            }
+        }
+    }
+}
+
 pub struct Planner<'a> {
     model: &'a Model,
     policy: &'a Policy,
-    /// None before calibration, when every value is assumed to get a range.
-    statistics: Option<&'a Statistics>,
+    known: KnownRanges<'a>,
     graphs: Vec<Survey>,
 }
 
@@ -55,25 +71,33 @@ struct Survey {
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(model: &'a Model, policy: &'a Policy, statistics: Option<&'a Statistics>) -> Self {
-        let mut planner = Self { model, policy, statistics, graphs: Vec::new() };
-        planner.graphs = model.graphs().map(|(id, graph)| planner.survey(id, graph)).collect();
+    pub fn new(model: &'a Model, policy: &'a Policy, known: KnownRanges<'a>) -> Self {
+        let mut planner = Self { model, policy, known, graphs: Vec::new() };
+        let entries = HashSet::<_>::from_iter(model.entries().into_iter().map(|entry| entry.graph));
+        let loops =
+            model.graphs.iter().flat_map(Graph::nodes).filter(|(_, node)| node.code == Op::WHILE);
+        let bodies = HashSet::<_>::from_iter(loops.filter_map(|(_, node)| node.callees().pop()));
+        let survey =
+            |(id, graph)| planner.survey(id, graph, entries.contains(&id), bodies.contains(&id));
+        planner.graphs = model.graphs().map(survey).collect();
         planner
     }
 
-    fn survey(&self, id: GraphId, graph: &Graph) -> Survey {
+    fn survey(&self, id: GraphId, graph: &Graph, is_entry: bool, is_loop_body: bool) -> Survey {
         let links = graph.links();
         let mut marks = Marks::new(graph, &links);
-        if self.policy.allows_float() {
+        if self.policy.mode == Mode::Mixed {
             marks.mark_transformer_blocks();
             marks.mark_front_ends();
             marks.mark_fragile();
             marks.mark_up_to_layers(&self.masked_softmaxes(id, graph), &Reason::Mask);
-            let is_entry = self.model.entries().iter().any(|entry| entry.graph == id);
+            if is_loop_body {
+                marks.mark_state_updates();
+            }
             if is_entry && self.policy.io.outputs == TensorType::FLOAT32 {
                 marks.mark_tail();
             }
-        } else if self.policy.activations == Activations::Auto {
+        } else if self.policy.mode == Mode::IntegerOnly(None) {
             let roots = Vec::from_iter(norms(graph, &links).iter().map(|norm| norm.root));
             marks.mark_up_to_layers(&roots, &Reason::Norm);
             marks.mark_divisions();
@@ -93,8 +117,9 @@ impl<'a> Planner<'a> {
 
     fn masked_softmaxes(&self, id: GraphId, graph: &Graph) -> Vec<NodeId> {
         let is_masked = |input: ValueId| {
-            let profile = self.statistics.and_then(|statistics| statistics.get(&(id, input)));
-            profile.is_some_and(|profile| profile.unbounded || profile.range().min < MASKED)
+            let profile =
+                self.known.statistics().and_then(|statistics| statistics.get(&(id, input)));
+            profile.is_some_and(|profile| profile.unbounded || is_mask(profile.range().min))
         };
         let softmaxes =
             graph.nodes().filter(|(_, node)| matches!(node.code, Op::SOFTMAX | Op::LOG_SOFTMAX));
@@ -113,7 +138,7 @@ impl<'a> Planner<'a> {
                 };
                 forms.insert((id, at), choice);
             }
-            if self.policy.allows_float() {
+            if self.policy.mode == Mode::Mixed {
                 self.drop_idle_integers(id, &mut forms);
             }
         }
@@ -128,7 +153,7 @@ impl<'a> Planner<'a> {
         let node = &graph[at];
         if wanted.compute.is_integer() {
             if is_control_flow(node) {
-                let ties = policy.integer_only && wanted.compute == policy.compute();
+                let ties = policy.mode.is_integer_only() && wanted.compute == policy.mode.compute();
                 let ties = ties && node.code != Op::STABLEHLO_COMPOSITE;
                 return ties.then_some(Form { weights: None, ..wanted }).ok_or(Reason::ControlFlow);
             }
@@ -145,62 +170,93 @@ impl<'a> Planner<'a> {
         let mut values =
             inputs.chain(real_outputs(graph, node)).filter(|&value| !graph[value].is_constant());
         let behind = self.graphs[id.index()].behind[at.index()];
-        let is_known = match self.statistics {
+        let is_known = match self.known.statistics() {
             Some(statistics) => values.all(|value| statistics.contains_key(&(id, value))),
             None => behind.is_none(),
         };
-        let sampled =
-            || self.statistics.is_none_or(|all| all.values().any(|profile| profile.rows > 0.0));
-        match behind {
-            _ if is_known => Ok(()),
-            _ if !sampled() => Err(Reason::NoSamples),
-            Some(unknown) => Err(Reason::BehindUnknown(graph[unknown].kind())),
-            None => Err(Reason::NotReached),
+        if is_known {
+            return Ok(());
         }
+        Err(match (self.known, behind) {
+            (KnownRanges::WithoutSamples(_), _) => Reason::NoSamples,
+            (KnownRanges::DespiteSamples(_), _) => Reason::UntrustedSamples,
+            (_, Some(unknown)) => Reason::BehindUnknown(graph[unknown].kind()),
+            (_, None) => Reason::NotReached,
+        })
     }
 
-    fn choose(&self, key @ (id, at): NodeKey, earlier: &Forms) -> Choice {
-        let graph = &self.model[id];
-        let survey = &self.graphs[id.index()];
-        let policy = self.policy;
-        if let Some(fixed) = policy.fixed.get(&key) {
+    /// The user's choice comes first, and then the mode's.
+    fn choose(&self, key: NodeKey, earlier: &Forms) -> Choice {
+        if let Some(fixed) = self.policy.fixed.get(&key) {
             return match self.settle(key, fixed.form) {
                 Ok(form) => Choice { form, ..fixed.clone() },
                 Err(reason) => self.in_float(key, reason),
             };
         }
-        let node = &graph[at];
-        let compute = policy.compute();
-        if !compute.is_integer() {
-            return self.in_float(key, Reason::Requested);
+        match self.policy.mode {
+            Mode::WeightOnly | Mode::Dynamic => self.in_float(key, Reason::Requested),
+            Mode::Mixed | Mode::Static(_) => self.choose_beside_floats(key, earlier),
+            Mode::IntegerOnly(_) => self.choose_among_integers(key),
         }
-        let integer =
-            |compute| self.settle(key, Form { compute, weights: Some(self.weights(key)) });
-        let pinned = |value| pin(graph, &survey.links, value).is_some();
-        let is_trained = real_outputs(graph, node).any(pinned);
-        let mark = survey.marks[at.index()].clone().filter(|_| !is_trained);
-        let is_table = node.code == Op::EMBEDDING_LOOKUP && !policy.integer_only;
-        match (integer(compute), mark) {
-            (Err(reason @ (Reason::NoSamples | Reason::Unknown)), _) => self.in_float(key, reason),
-            _ if is_table => Choice { reason: None, ..self.in_float(key, Reason::NoKernel) },
-            (_, Some(mark)) if policy.allows_float() => self.in_float(key, mark),
-            (_, Some(mark)) if let Ok(form) = integer(Compute::Int16) => {
-                Choice::because(form, mark)
-            }
-            (Ok(_), _)
-                if policy.allows_float() && !is_trained && self.follows_floats(key, earlier) =>
-            {
+    }
+
+    /// The mode's integer form, unless something speaks for float.
+    fn choose_beside_floats(&self, key @ (id, at): NodeKey, earlier: &Forms) -> Choice {
+        let integer = self.integer(key, self.policy.mode.compute());
+        if let Err(reason @ (Reason::NoSamples | Reason::UntrustedSamples | Reason::Unknown)) =
+            integer
+        {
+            return self.in_float(key, reason);
+        }
+        // With float output, each row of a table has a scale of its own.
+        if self.model[id][at].code == Op::EMBEDDING_LOOKUP {
+            return Choice { reason: None, ..self.in_float(key, Reason::NoKernel) };
+        }
+        if let Some(mark) = self.mark(key) {
+            return self.in_float(key, mark);
+        }
+        let may_wait = self.policy.mode == Mode::Mixed && !self.is_trained(key);
+        match integer {
+            Ok(_) if may_wait && self.follows_floats(key, earlier) => {
                 self.in_float(key, Reason::AmongFloats)
             }
-            (Ok(form), _) => Choice { form, reason: None },
-            (Err(reason), _) => {
-                let other = if compute == Compute::Int8 { Compute::Int16 } else { Compute::Int8 };
-                match integer(other).ok().filter(|_| policy.integer_only) {
-                    Some(form) => Choice::because(form, reason),
-                    None => self.in_float(key, reason),
-                }
-            }
+            Ok(form) => Choice { form, reason: None },
+            Err(reason) => self.in_float(key, reason),
         }
+    }
+
+    /// The mode's integer form, or the other one. A node that has neither is refused later.
+    fn choose_among_integers(&self, key: NodeKey) -> Choice {
+        if let Some(mark) = self.mark(key)
+            && let Ok(form) = self.integer(key, Compute::Int16)
+        {
+            return Choice::because(form, mark);
+        }
+        let compute = self.policy.mode.compute();
+        let reason = match self.integer(key, compute) {
+            Ok(form) => return Choice { form, reason: None },
+            Err(reason) => reason,
+        };
+        let other = if compute == Compute::Int8 { Compute::Int16 } else { Compute::Int8 };
+        match self.integer(key, other) {
+            Ok(form) => Choice::because(form, reason),
+            Err(_) => self.in_float(key, reason),
+        }
+    }
+
+    fn integer(&self, key: NodeKey, compute: Compute) -> Result<Form, Reason> {
+        self.settle(key, Form { compute, weights: Some(self.weights(key)) })
+    }
+
+    /// What speaks against int8 for a node, unless it was trained for that.
+    fn mark(&self, key @ (id, at): NodeKey) -> Option<Reason> {
+        if self.is_trained(key) { None } else { self.graphs[id.index()].marks[at.index()].clone() }
+    }
+
+    fn is_trained(&self, (id, at): NodeKey) -> bool {
+        let graph = &self.model[id];
+        let links = &self.graphs[id.index()].links;
+        real_outputs(graph, &graph[at]).any(|output| pin(graph, links, output).is_some())
     }
 
     /// Whether the node has no weights and all its data is at hand in float, so that rounding can
@@ -228,12 +284,10 @@ impl<'a> Planner<'a> {
         let policy = self.policy;
         let is_delicate = LayerView::of(graph, &graph[at]).is_some_and(|view| {
             view.kind() == LayerKind::Depthwise
-                || (view.kind() == LayerKind::Conv && view.depth <= 4)
+                || (view.kind() == LayerKind::Conv && view.depth <= policy.tuning.delicate_depth)
         });
-        (
-            if is_delicate { policy.weights.max(WeightType::Int8) } else { policy.weights },
-            policy.granularity,
-        )
+        let keeps_8_bits = is_delicate || policy.unmeasured.contains(&(id, at));
+        (policy.weights.at_least(if keeps_8_bits { 8 } else { 0 }), policy.granularity)
     }
 
     /// The form of a node whose activations stay float.
@@ -242,21 +296,25 @@ impl<'a> Planner<'a> {
         let policy = self.policy;
         let node = &graph[at];
         let float = |weights| Form { compute: Compute::Float, weights: Some(weights) };
-        let fp16 = float((WeightType::Fp16, Granularity::Tensor));
-        let least = if policy.weights == WeightType::Fp16 { LEAST_STORED } else { SMALL_LAYER };
+
+        let least = if policy.weights == WeightType::Fp16 {
+            LEAST_STORED
+        } else {
+            policy.tuning.small_layer
+        };
         let is_large = |input: ValueId| {
             graph[input].is_constant() && graph[input].is_float() && graph[input].len() > least
         };
         let dynamic = Form { compute: Compute::Dynamic, weights: Some(self.weights(key)) };
-        let is_weight_only = policy.activations == Activations::Float;
+        let is_weight_only = policy.mode == Mode::WeightOnly;
         let wanted = match LayerView::of(graph, node) {
             Some(_) if is_weight_only => vec![float(self.weights(key))],
-            Some(_) if reason == Reason::FrontEnd => vec![fp16],
+            Some(_) if reason == Reason::FrontEnd => vec![Form::FP16],
             // The hybrid depthwise kernel is both slow and coarse.
-            Some(view) if view.kind() == LayerKind::Depthwise => vec![fp16],
+            Some(view) if view.kind() == LayerKind::Depthwise => vec![Form::FP16],
             Some(_) => vec![dynamic, float(self.weights(key))],
-            None if has_weights(graph, node) && !is_weight_only => vec![dynamic, fp16],
-            None if node.operands().any(is_large) && !is_control_flow(node) => vec![fp16],
+            None if has_weights(graph, node) && !is_weight_only => vec![dynamic, Form::FP16],
+            None if node.operands().any(is_large) && !is_control_flow(node) => vec![Form::FP16],
             None => vec![],
         };
         let form = wanted.into_iter().find_map(|form| self.settle(key, form).ok());
@@ -297,19 +355,17 @@ impl<'a> Planner<'a> {
             Vec::from_iter(LayerView::all(self.model).filter(|(key, _)| forms.contains_key(key)));
         let total: usize =
             layers.iter().map(|(key, view)| weight_bytes(view, forms[key].form)).sum();
-        let mut allowance = total as f64 * SMALL_LAYER_ALLOWANCE;
+        let mut allowance = total as f64 * self.policy.tuning.small_layer_allowance;
         let mut small = Vec::from_iter(layers.iter().filter(|(key, view)| {
-            view.weight_count() < SMALL_LAYER
+            view.weight_count() < self.policy.tuning.small_layer
                 && forms[key].form.compute == Compute::Dynamic
                 && !self.policy.fixed.contains_key(key)
         }));
         small.sort_by_key(|(_, view)| view.weight_count());
-        let fp16 = Form {
-            compute: Compute::Float,
-            weights: Some((WeightType::Fp16, Granularity::Tensor)),
-        };
+
         for (key, view) in small {
-            let (Some(choice), Ok(form)) = (forms.get_mut(key), self.settle(*key, fp16)) else {
+            let (Some(choice), Ok(form)) = (forms.get_mut(key), self.settle(*key, Form::FP16))
+            else {
                 continue;
             };
             let cost = weight_bytes(view, form) as f64 - weight_bytes(view, choice.form) as f64;

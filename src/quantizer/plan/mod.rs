@@ -1,5 +1,6 @@
 //! Decides the form of every operator and the parameters of every integer value, and edits nothing.
 
+mod calibrated;
 mod encodings;
 mod forms;
 mod pins;
@@ -11,11 +12,11 @@ mod structure;
 mod support;
 mod ties;
 
+pub use calibrated::CalibratedModel;
 pub use encodings::{Encoding, Encodings};
-pub use forms::{Choice, Forms, Planner, Promotions};
-pub use pins::complete;
-pub use policy::Policy;
+pub use forms::{Choice, Forms, KnownRanges, Planner, Promotions};
+pub use policy::{Mode, Policy};
+pub use ranges::RangeRule;
 pub use reason::Reason;
 pub use sensitivity::Sensitivity;
-pub use structure::{LEAST_TABLE, Norm, has_weights, is_normalized, norms};
-pub use support::{LEAST_STORED, real_inputs, real_outputs, weight_bytes};
+pub use support::{LEAST_STORED, weight_bytes};

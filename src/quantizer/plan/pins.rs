@@ -1,9 +1,11 @@
 //! Parameters that are already in the file, from training or from an earlier quantizer.
 
-use super::{Encoding, Policy, real_inputs, real_outputs};
+use super::{Encoding, Policy};
 use crate::model::ir::{Graph, Links, Model, ValueId};
+use crate::model::numeric::masks::is_fill;
 use crate::model::numeric::{Codes, Range};
 use crate::model::schema::{BuiltinOperator as Op, TensorType};
+use crate::quantizer::analysis::{real_inputs, real_outputs};
 use crate::quantizer::calibrate::{Profile, Statistics};
 use crate::runtime::ops::{self, Scales};
 
@@ -45,7 +47,7 @@ pub fn complete(statistics: &mut Statistics, model: &Model, policy: &Policy) {
             }
             let known = |(_, input): (usize, ValueId)| match graph[input].is_constant() {
                 // Lookups have float output, and reading a whole table is not free.
-                true => (node.code != Op::EMBEDDING_LOOKUP || policy.integer_only)
+                true => (node.code != Op::EMBEDDING_LOOKUP || policy.mode.is_integer_only())
                     .then(|| constant_range(graph, input)),
                 false => statistics.get(&(id, input)).map(Profile::range),
             };
@@ -58,9 +60,8 @@ pub fn complete(statistics: &mut Statistics, model: &Model, policy: &Policy) {
                 }
                 _ => None,
             };
-            for (output, range) in
-                real_outputs(graph, node).zip(std::iter::repeat(range).map_while(|r| r))
-            {
+            let Some(range) = range else { continue };
+            for output in real_outputs(graph, node) {
                 statistics.entry((id, output)).or_insert_with(|| Profile::of_range(range));
             }
         }
@@ -70,6 +71,6 @@ pub fn complete(statistics: &mut Statistics, model: &Model, policy: &Policy) {
 /// The range of a float constant, without fill values that stand for infinity.
 pub fn constant_range(graph: &Graph, id: ValueId) -> Range {
     let Ok(tensor) = graph[id].tensor() else { return Range::ZERO };
-    let values: &[f32] = tensor.values().unwrap_or_default();
-    Range::of(values.iter().copied().filter(|x| x.abs() < crate::quantizer::calibrate::UNBOUNDED))
+    let Ok(values) = tensor.values::<f32>() else { return Range::ZERO };
+    Range::of(values.iter().copied().filter(|&x| !is_fill(x)))
 }

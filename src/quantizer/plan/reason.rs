@@ -9,6 +9,8 @@ pub enum Reason {
     /// The user asked for float activations.
     Requested,
     NoSamples,
+    /// The samples are too few, too alike or wrongly scaled.
+    UntrustedSamples,
     NotReached,
     Unknown,
     /// It depends on an operator of this kind, which cannot be run.
@@ -26,6 +28,7 @@ pub enum Reason {
     Mask,
     FrontEnd,
     Tail,
+    LoopState,
     AmongFloats,
     /// Measuring showed that it needs more precision.
     Promoted,
@@ -38,6 +41,7 @@ impl Display for Reason {
             Self::Recipe => "the recipe says so",
             Self::Requested => "float activations were asked for",
             Self::NoSamples => "there are no samples to set its ranges",
+            Self::UntrustedSamples => "the samples do not show its ranges",
             Self::NotReached => "no sample reached it",
             Self::Unknown => "an unknown operator, which is passed through",
             Self::BehindUnknown(kind) => {
@@ -54,6 +58,7 @@ impl Display for Reason {
             Self::Mask => "it carries a mask, which would take up the whole range",
             Self::FrontEnd => "it leads to a logarithm, which needs the small values",
             Self::Tail => "it ends the model, where int8 would only lose resolution",
+            Self::LoopState => "it updates the state of a loop, where rounding errors add up",
             Self::AmongFloats => "its neighbours are float",
             Self::Promoted => "it was measured to cause much of the error",
         })

@@ -6,19 +6,20 @@
 
 use std::collections::BTreeMap;
 
-use super::{real_inputs, real_outputs};
 use crate::model::ir::{Graph, GraphId, Model, Node, ValueId, ValueKey};
 use crate::model::schema::ActivationFunctionType as Activation;
+use crate::quantizer::analysis::{real_inputs, real_outputs};
 use crate::quantizer::calibrate::{Moments, Statistics};
+use crate::quantizer::tuning::Tuning;
 use crate::runtime::kernels::simd::vectorized;
 use crate::runtime::ops::{self, LayerKind, LayerView, NoiseGain, Scales};
 use crate::support::error::Result;
 
-/// The least share of a channel that is taken to pass an activation.
-const LEAST_PASSING: f32 = 0.01;
-
-#[derive(Default)]
-pub struct Sensitivity(BTreeMap<ValueKey, Vec<f32>>);
+#[derive(Clone, Default)]
+pub struct Sensitivity {
+    channels: BTreeMap<ValueKey, Vec<f32>>,
+    least_passing: f32,
+}
 
 struct BackwardPass<'a> {
     id: GraphId,
@@ -27,8 +28,9 @@ struct BackwardPass<'a> {
 }
 
 impl Sensitivity {
-    pub fn new(model: &Model, statistics: &Statistics) -> Result<Self> {
-        let mut sensitivity = Self::default();
+    pub fn new(model: &Model, statistics: &Statistics, tuning: &Tuning) -> Result<Self> {
+        let mut sensitivity =
+            Self { channels: BTreeMap::new(), least_passing: tuning.least_passing };
         for (id, graph) in model.graphs() {
             let pass = BackwardPass { id, graph, statistics };
             graph.outputs.iter().for_each(|&output| sensitivity.add_end(&pass, output));
@@ -41,7 +43,7 @@ impl Sensitivity {
 
     /// One for each channel of the value's profile. Empty if the value matters to nothing.
     pub fn of(&self, key: ValueKey) -> &[f32] {
-        self.0.get(&key).map_or(&[], Vec::as_slice)
+        self.channels.get(&key).map_or(&[], Vec::as_slice)
     }
 
     /// The sensitivity of `len` channels of a node's output before its fused activation.
@@ -59,14 +61,14 @@ impl Sensitivity {
             sensitivity
                 .iter_mut()
                 .zip(moments)
-                .for_each(|(g, m)| *g *= m.nonzero.max(LEAST_PASSING));
+                .for_each(|(g, m)| *g *= m.nonzero.max(self.least_passing));
         }
         sensitivity
     }
 
     fn add(&mut self, pass: &BackwardPass, value: ValueId, amounts: &[f32]) {
         let len = pass.channels(value);
-        let total = self.0.entry((pass.id, value)).or_insert_with(|| vec![0.0; len]);
+        let total = self.channels.entry((pass.id, value)).or_insert_with(|| vec![0.0; len]);
         total
             .iter_mut()
             .zip(resampled(amounts, len))

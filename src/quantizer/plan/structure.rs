@@ -2,79 +2,12 @@
 
 use std::collections::HashSet;
 
-use super::{Reason, real_inputs, real_outputs};
-use crate::model::ir::{Graph, Links, Node, NodeId, ValueId};
+use super::Reason;
+use crate::model::ir::{Graph, Links, Node, NodeId};
 use crate::model::schema::{ActivationFunctionType as Activation, BuiltinOperator as Op};
+use crate::quantizer::analysis::{has_weights, nearest_source, norm_ends, real_outputs};
 use crate::runtime::interpreter::is_control_flow;
 use crate::runtime::ops::{self, Class, LayerKind, LayerView, Scales};
-
-/// The steps that may lie between two operators of a pattern.
-const REACH: usize = 6;
-/// The elements from which a constant that is gathered from counts as weights.
-pub const LEAST_TABLE: usize = 1024;
-
-/// A division by the root of a mean of squares.
-pub struct Norm {
-    pub square: NodeId,
-    pub mean: NodeId,
-    pub root: NodeId,
-}
-
-pub fn norms(graph: &Graph, links: &Links) -> Vec<Norm> {
-    let is_root = |node: &Node| matches!(node.code, Op::RSQRT | Op::SQRT | Op::POW);
-    let is_mean = |node: &Node| matches!(node.code, Op::MEAN | Op::SUM);
-    let is_square = |node: &Node| match node.code {
-        Op::MUL => node.input(0) == node.input(1),
-        code => matches!(code, Op::SQUARE | Op::SQUARED_DIFFERENCE | Op::POW),
-    };
-    let norm = |(root, _): (NodeId, &Node)| {
-        let mean = nearest_source(graph, links, root, is_mean)?;
-        Some(Norm { square: nearest_source(graph, links, mean, is_square)?, mean, root })
-    };
-    graph.nodes().filter(|(_, node)| is_root(node)).filter_map(norm).collect()
-}
-
-/// Whether a value is the result of a norm, perhaps with a gain and an offset.
-pub fn is_normalized(graph: &Graph, links: &Links, value: ValueId) -> bool {
-    let mut level = vec![value];
-    for _ in 0..REACH {
-        let sources = level.iter().filter_map(|&value| links.producer(value)).map(|id| &graph[id]);
-        let sources = Vec::from_iter(sources.filter(|node| !has_weights(graph, node)).take(16));
-        if sources
-            .iter()
-            .any(|node| matches!(node.code, Op::RSQRT | Op::SQRT | Op::STABLEHLO_COMPOSITE))
-        {
-            return true;
-        }
-        level = sources.iter().flat_map(|node| node.operands()).collect();
-    }
-    false
-}
-
-/// The first node that is `wanted` on the way back from `start`, along first computed inputs.
-fn nearest_source(
-    graph: &Graph,
-    links: &Links,
-    start: NodeId,
-    wanted: impl Fn(&Node) -> bool,
-) -> Option<NodeId> {
-    let back = |&id: &NodeId| {
-        let source = graph[id].operands().find_map(|input| links.producer(input))?;
-        (!has_weights(graph, &graph[source])).then_some(source)
-    };
-    std::iter::successors(back(&start), back).take(REACH).find(|&id| wanted(&graph[id]))
-}
-
-/// Whether the node is a layer, a recurrent operator, or a read from a large table.
-pub fn has_weights(graph: &Graph, node: &Node) -> bool {
-    let is_table = |(_, input): &(usize, ValueId)| {
-        graph[*input].is_constant() && graph[*input].len() >= LEAST_TABLE
-    };
-    LayerView::of(graph, node).is_some()
-        || ops::descriptor(node).is_some_and(|descriptor| descriptor.lower_state.is_some())
-        || (matches!(node.code, Op::GATHER | Op::GATHER_ND)
-            && real_inputs(graph, node).iter().any(is_table))
-}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
@@ -125,7 +58,9 @@ impl<'a> Marks<'a> {
         while let Some(id) = next.pop() {
             for other in self.neighbours(id, direction) {
                 if std::mem::replace(&mut seen[other.index()], true) {
-                } else if open(&self.graph[other]) {
+                    continue;
+                }
+                if open(&self.graph[other]) {
                     inside.push(other);
                     next.push(other);
                 } else {
@@ -168,10 +103,7 @@ impl<'a> Marks<'a> {
         };
         let attention =
             Vec::from_iter(graph.nodes().filter(|(_, node)| is_product(node)).filter_map(attends));
-        let mut roots = Vec::from_iter(norms(graph, links).iter().map(|norm| norm.root));
-        // Converters wrap norms and attention in composites.
-        let composites = graph.nodes().filter(|(_, node)| node.code == Op::STABLEHLO_COMPOSITE);
-        roots.extend(composites.map(|(id, _)| id));
+        let roots = Vec::from_iter(norm_ends(graph, links));
         let mut layers = self.mark_up_to_layers(&roots, &Reason::Norm);
         layers.extend(self.mark_up_to_layers(&attention, &Reason::Attention));
         layers.retain(|&id| match LayerView::of(graph, &graph[id]).map(|view| view.kind()) {
@@ -200,23 +132,38 @@ impl<'a> Marks<'a> {
         self.mark(&cone, &Reason::FrontEnd);
     }
 
+    /// For each node, whether no layer lies between it and the graph's outputs.
+    fn tail(&self) -> Vec<bool> {
+        let mut is_tail = vec![false; self.graph.node_count()];
+        for (id, node) in self.graph.nodes().rev() {
+            let readers = self.neighbours(id, Direction::Downstream);
+            is_tail[id.index()] = !has_weights(self.graph, node)
+                && !is_control_flow(node)
+                && readers.iter().all(|reader| is_tail[reader.index()]);
+        }
+        is_tail
+    }
+
+    /// What follows the last layers of a loop's body. It updates state that crosses in float anyway,
+    /// and a small step that is rounded away on each turn never adds up as it should.
+    pub fn mark_state_updates(&mut self) {
+        let is_tail = self.tail();
+        let nodes =
+            Vec::from_iter(self.graph.order.iter().copied().filter(|id| is_tail[id.index()]));
+        self.mark(&nodes, &Reason::LoopState);
+    }
+
     /// What follows the last layers, if it joins values that may differ in units, or has a fixed
     /// output scale. The model's outputs are float, so this adds no conversion.
     pub fn mark_tail(&mut self) {
         let graph = self.graph;
-        let mut is_tail = vec![false; graph.node_count()];
-        let mut seeds = Vec::new();
-        for (id, node) in graph.nodes().rev() {
-            let readers = self.neighbours(id, Direction::Downstream);
-            is_tail[id.index()] = !has_weights(graph, node)
-                && !is_control_flow(node)
-                && readers.iter().all(|reader| is_tail[reader.index()]);
+        let is_tail = self.tail();
+        let is_seed = |&(id, node): &(NodeId, &Node)| {
             let is_fixed =
                 ops::descriptor(node).is_some_and(|d| matches!(d.scales, Scales::Fixed { .. }));
-            if is_tail[id.index()] && (is_fixed || node.code == Op::CONCATENATION) {
-                seeds.push(id);
-            }
-        }
+            is_tail[id.index()] && (is_fixed || node.code == Op::CONCATENATION)
+        };
+        let seeds = Vec::from_iter(graph.nodes().filter(is_seed).map(|(id, _)| id));
         for direction in [Direction::Upstream, Direction::Downstream] {
             let [mut nodes, _] = self.region(&seeds, direction, |node| !has_weights(graph, node));
             nodes.retain(|id| is_tail[id.index()]);

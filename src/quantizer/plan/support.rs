@@ -1,11 +1,11 @@
 //! The form nearest to a wanted one that the target computes correctly.
 
 use super::Reason;
-use crate::model::ir::{Graph, Node, Value, ValueId};
+use crate::model::ir::{Value, ValueId};
 use crate::model::schema::{
     ActivationFunctionType as Activation, BuiltinOperator as Op, TensorType,
 };
-use crate::runtime::interpreter::is_control_flow;
+
 use crate::runtime::ops::{
     self, Compute, Descriptor, Form, Granularity, LayerForm, LayerKind, LayerView, Site, WeightType,
 };
@@ -16,28 +16,14 @@ const SCALE_BYTES: usize = 12;
 /// The weights below which a DEQUANTIZE takes more bytes than it saves.
 pub const LEAST_STORED: usize = 96;
 
-/// The position and value of each float operand that an integer form would quantize as data.
-pub fn real_inputs(graph: &Graph, node: &Node) -> Vec<(usize, ValueId)> {
-    let descriptor = if is_control_flow(node) { None } else { ops::descriptor(node) };
-    let operands = node.inputs.iter().enumerate().filter_map(|(at, input)| Some((at, (*input)?)));
-    let weights = LayerView::of(graph, node).filter(|view| view.kind() != LayerKind::Table);
-    operands
-        .filter(|&(at, _)| descriptor.is_none_or(|descriptor| descriptor.data.contains(at)))
-        .filter(|&(at, _)| weights.is_none_or(|view| view.layer.weights != at))
-        .filter(|&(_, input)| graph[input].is_float())
-        .collect()
-}
-
-pub fn real_outputs<'a>(graph: &'a Graph, node: &'a Node) -> impl Iterator<Item = ValueId> + 'a {
-    node.outputs.iter().copied().filter(|&output| graph[output].is_float())
-}
-
 /// The bytes that a layer's weights and their scales take in the given form.
 pub fn weight_bytes(view: &LayerView, form: Form) -> usize {
     let count = view.weight_count();
     let Some((dtype, granularity)) = form.weights else { return 4 * count };
+    if dtype == WeightType::Fp16 {
+        return 2 * count;
+    }
     let scales = match granularity {
-        _ if dtype == WeightType::Fp16 => 0,
         Granularity::Tensor => SCALE_BYTES,
         // An integer bias repeats the scales.
         Granularity::Channel => {
@@ -73,6 +59,7 @@ pub fn settle(site: &Site, target: &TargetProfile, wanted: Form) -> Result<Form,
         // Its rows are data, which is copied to the output.
         (Some(view), Compute::Int8, _) if view.kind() == LayerKind::Table => None,
         (Some(view), compute, Some((dtype, granularity))) => {
+            let dtype = dtype.at_least(target.least_weight_bits);
             Some(layer_weights(site, &view, needed, compute, dtype, granularity)?)
         }
         (None, Compute::Float, Some(_)) => Some((WeightType::Fp16, Granularity::Tensor)),

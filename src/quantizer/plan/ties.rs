@@ -24,7 +24,12 @@ pub enum End {
 }
 
 /// The range that each end of the integer control operators must cover.
-pub fn tied_ranges(model: &Model, forms: &Forms, statistics: &Statistics) -> BTreeMap<End, Range> {
+pub fn tied_ranges(
+    model: &Model,
+    forms: &Forms,
+    statistics: &Statistics,
+    range_of: impl Fn(&Profile) -> Range,
+) -> BTreeMap<End, Range> {
     let mut groups = Partition::default();
     let mut join = |ours: &[End], theirs: &[End]| {
         ours.iter().zip(theirs).for_each(|(a, b)| groups.join(a.clone(), b.clone()));
@@ -75,7 +80,7 @@ pub fn tied_ranges(model: &Model, forms: &Forms, statistics: &Statistics) -> BTr
         let is_float = |&(_, (id, value)): &(&End, ValueKey)| model[id][value].is_float();
         let values = ends.iter().filter_map(|end| Some((end, value_at(end)?))).filter(is_float);
         let seen = |(_, key @ (id, value)): (&End, ValueKey)| {
-            statistics.get(&key).map_or_else(|| constant_range(&model[id], value), Profile::range)
+            statistics.get(&key).map_or_else(|| constant_range(&model[id], value), &range_of)
         };
         let range = values.clone().map(seen).fold(Range::ZERO, Range::union);
         ranges.extend(values.map(|(end, _)| (end.clone(), range)));

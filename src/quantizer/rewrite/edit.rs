@@ -7,7 +7,7 @@ use crate::model::schema::{
     AddOptions, BuiltinOperator as Op, BuiltinOptions, MulOptions, SubOptions, TensorType,
 };
 use crate::model::tensor::{Element, Store, Tensor};
-use crate::runtime::ops::{self, LayerView};
+use crate::runtime::ops::LayerView;
 use crate::support::error::Result;
 
 /// What [`Value::buffer_key`] returns.
@@ -114,26 +114,4 @@ pub fn rename(graph: &mut Graph, replacements: &HashMap<ValueId, ValueId>) {
             *value = replacements.get(value).copied().unwrap_or(*value);
         }
     }
-}
-
-/// Drops the nodes that nothing depends on.
-pub fn prune(graph: &mut Graph) {
-    let mut needed = vec![false; graph.value_count()];
-    graph.outputs.iter().for_each(|output| needed[output.index()] = true);
-    let mut order = Vec::with_capacity(graph.order.len());
-    for (id, node) in graph.nodes().rev() {
-        if has_effects(graph, node) || node.outputs.iter().any(|output| needed[output.index()]) {
-            node.operands().for_each(|input| needed[input.index()] = true);
-            order.push(id);
-        }
-    }
-    order.reverse();
-    graph.order = order;
-}
-
-/// Whether running the node may do more than write its outputs.
-pub fn has_effects(graph: &Graph, node: &Node) -> bool {
-    ops::descriptor(node).is_none_or(|descriptor| descriptor.impure)
-        || !node.callees().is_empty()
-        || node.operands().any(|input| graph[input].is_variable)
 }

@@ -9,12 +9,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::edit::has_effects;
 use crate::model::ir::{Details, Graph, Node, NodeId, Quantization, Value, ValueId};
 use crate::model::numeric::{Affine, Codes, Range};
 use crate::model::schema::{BuiltinOperator as Op, FakeQuantOptions, TensorType};
 use crate::model::tensor::{Pool, Store, Tensor};
-use crate::runtime::interpreter::{is_control_flow, prepare};
+use crate::runtime::interpreter::{has_effects, is_control_flow, prepare};
 use crate::runtime::ops::{self, Inputs, Operand, Outputs, Site};
 use crate::support::error::Result;
 
@@ -111,23 +110,6 @@ impl<'a> Folder<'a> {
             ..Value::new(like.name.clone(), tensor.dtype(), tensor.shape())
         })
     }
-}
-
-/// Runs each DEQUANTIZE of a constant now, as runtimes do when they load a model.
-pub fn expand_stored_weights(graph: &mut Graph, store: &Store) -> Result<()> {
-    graph.rewrite(|graph, id| {
-        let (Op::DEQUANTIZE, Some(input), &[output]) =
-            (graph[id].code, graph[id].input(0), &graph[id].outputs[..])
-        else {
-            return Ok(true);
-        };
-        if graph[input].is_constant() && graph[output].is_float() {
-            let real = graph.real_constant(input)?;
-            graph[output].shape = real.shape().into();
-            graph[output].data = Some(store.keep(real.bytes().len(), [real.bytes()])?);
-        }
-        Ok(!graph[output].is_constant())
-    })
 }
 
 fn evaluate(graph: &Graph, node: &Node) -> Result<Outputs> {

@@ -4,12 +4,14 @@
 
 use super::edit::{floats, is_on_a_grid, scaled_weights, set_input, vector};
 use crate::model::ir::{Graph, Node, NodeId, ValueId};
+use crate::model::numeric::masks::MASK;
 use crate::model::schema::{ActivationFunctionType as Activation, BuiltinOperator as Op};
 use crate::model::tensor::Store;
 use crate::runtime::ops::{self, Class, LayerView};
 use crate::support::error::Result;
 
-pub fn fuse(graph: &mut Graph, store: &Store) -> Result<()> {
+/// `is_shared` says whether a layer's weights have other users.
+pub fn fuse(graph: &mut Graph, is_shared: impl Fn(NodeId) -> bool, store: &Store) -> Result<()> {
     let links = graph.links();
     let mut merged = vec![false; graph.node_count()];
     for id in graph.order.clone() {
@@ -19,7 +21,7 @@ pub fn fuse(graph: &mut Graph, store: &Store) -> Result<()> {
             && let Some(reader) = links.sole_reader(output)
             && let &[result] = &graph[reader].outputs[..]
             && graph[result].is_float()
-            && let Some(activation) = absorb(graph, id, reader, output, store)?
+            && let Some(activation) = absorb(graph, id, reader, output, is_shared(id), store)?
         {
             graph[id].outputs[0] = result;
             graph[id].set_activation(activation);
@@ -44,11 +46,12 @@ fn absorb(
     id: NodeId,
     reader: NodeId,
     link: ValueId,
+    is_shared: bool,
     store: &Store,
 ) -> Result<Option<Activation>> {
     let node = graph[reader].clone();
     if matches!(node.code, Op::ADD | Op::MUL) {
-        let is_absorbed = absorb_constant(graph, id, &node, link, store)?;
+        let is_absorbed = absorb_constant(graph, id, &node, link, is_shared, store)?;
         return Ok(is_absorbed.then(|| node.activation()));
     }
     Ok(ops::descriptor(&node).and_then(|descriptor| descriptor.clamp))
@@ -59,6 +62,7 @@ fn absorb_constant(
     id: NodeId,
     reader: &Node,
     link: ValueId,
+    is_shared: bool,
     store: &Store,
 ) -> Result<bool> {
     let view = LayerView::of(graph, &graph[id]).filter(|view| view.is_affine(graph));
@@ -69,8 +73,8 @@ fn absorb_constant(
     let len = graph[other].len();
     let per_channel = len == 1 || (len == view.rows && shape.last() == Some(&len));
     let fits = per_channel && shape.len() <= graph[link].shape.len();
-    // Masks and the like must stay where they can be seen.
-    let tame = |values: &Vec<f32>| values.iter().all(|x| x.abs() < 1e4);
+    // Masks must stay where they can be seen.
+    let tame = |values: &Vec<f32>| values.iter().all(|x| x.abs() < MASK);
     let (Some(constant), Some(position)) =
         (fits.then(|| floats(graph, other)).flatten().filter(tame), view.layer.bias)
     else {
@@ -81,8 +85,8 @@ fn absorb_constant(
     if reader.code == Op::ADD {
         pairs.for_each(|(bias, offset)| *bias += offset);
     } else {
-        // A gain on a dense layer is mostly an attention scale, and a copy would unshare weights.
-        if len == 1 || is_on_a_grid(&graph[view.weights]) {
+        // A single gain is mostly an attention scale, and a scaled copy would unshare weights.
+        if len == 1 || is_shared || is_on_a_grid(&graph[view.weights]) {
             return Ok(false);
         }
         pairs.for_each(|(bias, gain)| *bias *= gain);

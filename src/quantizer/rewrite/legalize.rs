@@ -4,10 +4,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::edit::{apply, floats, node, prune, scalar, sibling};
+use super::edit::{apply, floats, node, scalar, sibling};
 use crate::model::ir::{Graph, GraphId, Links, Model, Node, NodeId, ValueId, ValueKey};
 use crate::model::schema::{BuiltinOperator as Op, MulOptions};
-use crate::quantizer::plan::{Norm, norms};
+use crate::quantizer::analysis::{Norm, norms};
+use crate::runtime::interpreter::prune;
 use crate::runtime::ops;
 use crate::runtime::target::TargetProfile;
 use crate::support::error::Result;
@@ -74,7 +75,7 @@ fn rewrite(
             product(difference, difference)
         }
         (Op::SUM, &[x, axes])
-            if graph[x].has_static_shape() || open_axes(graph, x) == open_axes(graph, y) =>
+            if graph[x].has_shape() && open_axes(graph, x) == open_axes(graph, y) =>
         {
             let mean = sibling(graph, y, "_mean");
             graph.push(node(Op::MEAN, &[x, axes], mean).with(old.options.clone()));

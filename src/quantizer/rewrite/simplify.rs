@@ -5,17 +5,18 @@ use std::collections::HashMap;
 use bytes::Bytes;
 use ndarray::ArrayView2;
 
-use super::edit::{BufferKey, floats, node, prune, revised, vector};
+use super::edit::{BufferKey, floats, node, revised, vector};
 use super::fold::{Folder, trained_affine};
 use super::fuse::fuse;
-use crate::model::ir::{Graph, Model, Node, NodeId, Value};
+use crate::model::ir::{Graph, GraphId, Model, Node, NodeId, Value};
 use crate::model::schema::{
     ActivationFunctionType as Activation, BatchMatMulOptions, BuiltinOperator as Op,
     FullyConnectedOptions, GatherOptions, MulOptions, Padding, Pool2DOptions, ReducerOptions,
     TensorType,
 };
 use crate::model::tensor::Store;
-use crate::quantizer::plan::LEAST_TABLE;
+use crate::quantizer::analysis::{LEAST_TABLE, Weights};
+use crate::runtime::interpreter::prune;
 use crate::runtime::ops::{LayerView, replace_transpose_conv_bias};
 use crate::support::error::{Result, invalid};
 
@@ -49,7 +50,10 @@ pub fn simplify(model: &mut Model, how: Simplification, store: &Store) -> Result
             Ok::<_, crate::support::error::Error>(true)
         })?;
         prune(graph);
-        fuse(graph, store)?;
+    }
+    let weights = Weights::of(model);
+    for (index, graph) in model.graphs.iter_mut().enumerate() {
+        fuse(graph, |at| weights.is_shared((GraphId::new(index), at)), store)?;
     }
     Ok(())
 }
@@ -131,6 +135,10 @@ fn gather_as_lookup(graph: &mut Graph, id: NodeId) -> Result<bool> {
     let open_axes = result.shape_signature.iter().filter(|&&len| len == -1).count();
     let is_table = stored.is_constant() && stored.is_float() && stored.len() >= LEAST_TABLE;
     if !is_table || stored.shape.len() != 2 || (axis, batch_dims) != (0, 0) || open_axes > 1 {
+        return Ok(true);
+    }
+    // The rows would be given a shape that is not theirs.
+    if !result.has_shape() {
         return Ok(true);
     }
     if graph[ids].dtype != TensorType::INT32 {

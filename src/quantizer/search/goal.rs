@@ -1,45 +1,71 @@
-//! The least accuracy that a model must have.
+//! What a search is after, and how far a candidate is from it.
 
-use super::evaluator::{Evaluation, Score};
+use crate::measure::{Estimate, Evaluation, FLOOR_DB};
 use crate::model::numeric::decibels;
-use crate::quantizer::rewrite::Role;
+use crate::support::size::ByteSize;
 
-/// What every output must reach by default.
-pub const FLOOR_DB: f64 = 20.0;
-/// What it must reach without its mean over the samples, which a constant would match.
-pub const CENTRED_FLOOR_DB: f64 = 6.0;
-
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Goal {
+    /// The forms stay as planned.
+    None,
+    /// The fewest changes that reach the default floor.
     Floor,
-    Budget { min_sqnr: Option<f64>, max_drop: Option<f64> },
+    /// A few more bytes for the worst layers of a model with few bits.
+    SpendOnWorst,
+    /// The smallest model within a budget on its error.
+    Error(Budget),
+    /// The most accurate model of at most this size.
+    Size(ByteSize),
 }
 
-impl Goal {
-    /// About how many decibels of error are too many. The goal is met at zero or less.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Budget {
+    pub min_sqnr: Option<f64>,
+    pub max_drop: Option<f64>,
+}
+
+/// The least accuracy that a model must have.
+#[derive(Clone, Copy)]
+pub enum Demand {
+    /// An SQNR that nobody was promised, so that a cautious estimate will do.
+    Floor(f64),
+    /// A promise, which the bounds must keep.
+    Budget(Budget),
+}
+
+/// Stands in for a bound that too few samples cannot give.
+const UNKNOWN_DB: f64 = -99.0;
+
+impl Demand {
+    pub const DEFAULT: Self = Self::Floor(FLOOR_DB);
+
+    /// About how many decibels of error are too many. The demand is met at zero or less.
     pub fn shortfall(self, evaluation: &Evaluation) -> f64 {
-        let worst = self.worst(evaluation).map_or(f64::MIN, |score| self.shortfall_of(score));
-        match (self, evaluation.accuracy_drop) {
-            (Self::Budget { max_drop: Some(most), .. }, Some(drop)) => {
-                // Flipped samples grow with the error's amplitude. The offset keeps zero finite.
-                worst.max(2.0 * decibels((drop.value + drop.margin).max(0.0) + 0.1, most + 0.1))
-            }
-            _ => worst,
+        let worst = self.worst(evaluation).map_or(f64::MIN, |estimate| self.shortfall_of(estimate));
+        if let Self::Budget(Budget { max_drop: Some(most), .. }) = self
+            && let Ok(drop) = evaluation.accuracy_drop()
+        {
+            // Flipped samples grow with the error's amplitude.
+            return worst.max(2.0 * decibels(drop.bound, most));
         }
+        worst
     }
 
-    /// The output that is furthest from its goal.
-    pub fn worst(self, evaluation: &Evaluation) -> Option<&Score> {
-        let gated = evaluation.scores.iter().filter(|score| score.probe.role != Role::Logits);
-        gated.max_by(|a, b| self.shortfall_of(a).total_cmp(&self.shortfall_of(b)))
+    /// The figure that is furthest from its SQNR.
+    pub fn worst(self, evaluation: &Evaluation) -> Option<&Estimate> {
+        evaluation
+            .estimates
+            .iter()
+            .max_by(|a, b| self.shortfall_of(a).total_cmp(&self.shortfall_of(b)))
     }
 
-    fn shortfall_of(self, score: &Score) -> f64 {
-        let least = match self {
-            Self::Floor => FLOOR_DB.max(CENTRED_FLOOR_DB + score.mean_db.unwrap_or(0.0)),
-            Self::Budget { min_sqnr: Some(least), .. } if score.probe.role != Role::Part => least,
-            Self::Budget { .. } => return f64::MIN,
-        };
-        least - (score.sqnr_db.value - score.sqnr_db.margin)
+    pub fn shortfall_of(self, estimate: &Estimate) -> f64 {
+        match self {
+            Self::Floor(least) => estimate.figure.needed_db(least) - estimate.cautious_db,
+            Self::Budget(Budget { min_sqnr: Some(least), .. }) => {
+                estimate.figure.needed_db(least) - estimate.bound_db.unwrap_or(UNKNOWN_DB)
+            }
+            Self::Budget(_) => f64::MIN,
+        }
     }
 }

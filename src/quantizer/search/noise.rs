@@ -4,10 +4,12 @@ use std::collections::HashMap;
 
 use ndarray::{Array1, ArrayView1, s};
 
-use super::candidate::{CalibratedModel, Draft};
+use super::candidate::Draft;
 use crate::model::ir::{NodeKey, ValueKey};
 use crate::model::numeric::Codes;
-use crate::quantizer::plan::{Encoding, real_inputs, real_outputs};
+use crate::quantizer::analysis::{real_inputs, real_outputs};
+use crate::quantizer::plan::{CalibratedModel, Encoding, Sensitivity};
+use crate::quantizer::tuning::Tuning;
 use crate::quantizer::weights::PlannedLayer;
 use crate::runtime::ops::{self, Compute, Form, LayerKind, LayerView, Scales, WeightType};
 use crate::support::error::Result;
@@ -49,12 +51,19 @@ impl NoiseSource {
 }
 
 /// The sources of a draft, with noise estimated from the statistics. Without any, layers count alike.
-pub fn sources(calibrated: &CalibratedModel, draft: &Draft) -> Result<Vec<NoiseSource>> {
-    let mut sources = activations(calibrated, draft)?;
-    for users in PlannedLayer::groups(&calibrated.model, &draft.forms, &draft.encodings) {
+pub fn sources(
+    calibrated: &CalibratedModel,
+    draft: &Draft,
+    tuning: &Tuning,
+) -> Result<Vec<NoiseSource>> {
+    let unneeded = Sensitivity::default();
+    let is_needed = calibrated.has_samples() || !draft.encodings.written.is_empty();
+    let sensitivity = if is_needed { calibrated.sensitivity(tuning)? } else { &unneeded };
+    let mut sources = activations(calibrated, sensitivity, draft);
+    for users in PlannedLayer::by_weight(&calibrated.model, &draft.forms, &draft.encodings) {
         let noises = users
             .iter()
-            .map(|user| layer_noise(calibrated, draft, user))
+            .map(|user| layer_noise(calibrated, sensitivity, draft, user))
             .collect::<Result<Vec<_>>>()?;
         let nodes = users.iter().map(|user| user.key).collect();
         sources.push(NoiseSource {
@@ -72,7 +81,11 @@ pub fn sources(calibrated: &CalibratedModel, draft: &Draft) -> Result<Vec<NoiseS
     Ok(sources)
 }
 
-fn activations(calibrated: &CalibratedModel, draft: &Draft) -> Result<Vec<NoiseSource>> {
+fn activations(
+    calibrated: &CalibratedModel,
+    sensitivity: &Sensitivity,
+    draft: &Draft,
+) -> Vec<NoiseSource> {
     let mut classes = Partition::default();
     let mut touching = HashMap::<ValueKey, Vec<NodeKey>>::new();
     let mut encodings = HashMap::new();
@@ -111,7 +124,7 @@ fn activations(calibrated: &CalibratedModel, draft: &Draft) -> Result<Vec<NoiseS
         let mut nodes = Vec::from_iter(class.iter().flat_map(|key| &touching[key]).copied());
         nodes.sort();
         nodes.dedup();
-        let sensitivity = calibrated.sensitivity()?.of(key);
+        let sensitivity = sensitivity.of(key);
         let moments = calibrated
             .statistics
             .get(&key)
@@ -121,22 +134,23 @@ fn activations(calibrated: &CalibratedModel, draft: &Draft) -> Result<Vec<NoiseS
         let noise = f64::from(weight) * f64::from(encoding.affine.scale).powi(2) / 12.0;
         sources.push(NoiseSource { kind: Kind::Activation(key, encoding), nodes, noise });
     }
-    Ok(sources)
+    sources
 }
 
 /// The noise from a layer's weights, and from rounding its input on each call.
 fn layer_noise(
     calibrated: &CalibratedModel,
+    sensitivity: &Sensitivity,
     draft: &Draft,
     layer: &PlannedLayer,
 ) -> Result<(f64, f64)> {
     let LayerView { depth, rows, output, input, .. } = layer.view;
     let (id, at) = layer.key;
     let steps = f64::from(layer.grid.codes.max);
-    let Some(moments) = layer.input_moments(&calibrated.statistics) else {
+    let Some(moments) = PlannedLayer::input_moments(&[*layer], &calibrated.statistics) else {
         return Ok((steps.powi(-2), 1e-5));
     };
-    let sensitivity = calibrated.sensitivity()?;
+
     let after =
         sensitivity.before_activation((id, output), &layer.graph[at], &calibrated.statistics, rows);
     let variances = Array1::from_iter(moments.iter().map(|m| m.variance()));

@@ -1,17 +1,15 @@
 //! Orders the ways to raise precision by the error that each removes for what it costs.
 //!
-//! Each rung includes those below it, so a search for any goal has only a height to find.
+//! Each step builds on those before it, so a search for any goal has only their count to find.
 
 use std::collections::HashMap;
 
 use super::noise::{Kind, NoiseSource};
 use crate::model::ir::{Model, NodeKey};
-use crate::quantizer::plan::{Forms, Planner, Policy, Promotions, weight_bytes};
+use crate::quantizer::plan::{CalibratedModel, Forms, Planner, Policy, Promotions, weight_bytes};
 use crate::runtime::ops::{Compute, Form, Granularity, LayerView, WeightType};
 
-/// What any change to an operator costs, as a share of the model, for the conversions it may add.
-const NODE_COST: f64 = 5e-4;
-/// Beyond this many rungs, several moves are made for each look at the gains.
+/// Beyond this many steps, several moves are made for each look at the gains.
 const MOST_ROUNDS: usize = 400;
 
 /// Which moves are allowed, and what they cost.
@@ -28,13 +26,20 @@ pub struct Terms {
     pub least_gain: f64,
 }
 
+impl Terms {
+    /// Any move, at this cost of speed.
+    pub fn unlimited(speed: f64) -> Self {
+        Self { speed: Some(speed), weights: WeightType::Fp16, bytes: f64::MAX, least_gain: 0.0 }
+    }
+}
+
 pub struct PromotionOrder {
-    rungs: Vec<Vec<(NodeKey, Form)>>,
-    /// The estimated noise at each height, from none of the rungs to all.
+    steps: Vec<Vec<(NodeKey, Form)>>,
+    /// The estimated noise after each count of steps, from none to all.
     pub noise: Vec<f64>,
 }
 
-struct Climber<'a> {
+struct Promoter<'a> {
     planner: &'a Planner<'a>,
     policy: &'a Policy,
     terms: Terms,
@@ -57,16 +62,17 @@ struct Move {
 
 impl PromotionOrder {
     pub fn new(
-        model: &Model,
-        planner: &Planner,
+        calibrated: &CalibratedModel,
         policy: &Policy,
         forms: &Forms,
         sources: &[NoiseSource],
         terms: Terms,
     ) -> Self {
-        let mut climber = Climber::new(model, planner, policy, forms, sources, terms);
+        let planner = calibrated.planner(policy);
+        let mut promoter =
+            Promoter::new(&calibrated.model, &planner, policy, forms, sources, terms);
         let mut noise: f64 = sources.iter().map(|source| source.noise).sum();
-        let mut ladder = Self { rungs: Vec::new(), noise: vec![noise] };
+        let mut order = Self { steps: Vec::new(), noise: vec![noise] };
         let mut spare = terms.bytes;
         loop {
             let allowed = |step: &Move, noise: f64, spare: f64| {
@@ -74,40 +80,41 @@ impl PromotionOrder {
                     && step.bytes <= spare
                     && (step.slowdown == 0.0 || step.gain >= terms.least_gain * noise)
             };
-            let moves = sources.iter().map(|source| (source, climber.raise(source)));
+            let moves = sources.iter().map(|source| (source, promoter.raise(source)));
             let moves = moves.filter(|(_, step)| allowed(step, noise, spare));
             let mut ranked = Vec::from_iter(
-                moves.map(|(source, step)| (step.gain / climber.cost(&step), source)),
+                moves.map(|(source, step)| (step.gain / promoter.cost(&step), source)),
             );
             if ranked.is_empty() {
-                return ladder;
+                return order;
             }
             ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
             for (_, source) in ranked.into_iter().take(sources.len().div_ceil(MOST_ROUNDS)) {
-                let step = climber.raise(source);
+                let step = promoter.raise(source);
                 if allowed(&step, noise, spare) {
                     noise = (noise - step.gain).max(0.0);
                     spare = spare - step.bytes;
-                    climber.forms.extend(step.changes.iter().copied());
-                    ladder.rungs.push(step.changes);
-                    ladder.noise.push(noise);
+                    promoter.forms.extend(step.changes.iter().copied());
+                    order.steps.push(step.changes);
+                    order.noise.push(noise);
                 }
             }
         }
     }
 
-    pub fn top(&self) -> usize {
-        self.rungs.len()
+    pub fn first(&self, count: usize) -> Promotions {
+        let mut promotions = Promotions::new();
+        // Unlike collecting, this keeps the last form of a node that is raised twice.
+        promotions.extend(self.steps[..count].iter().flatten().copied());
+        promotions
     }
 
-    pub fn promotions(&self, height: usize) -> Promotions {
-        let mut promotions = Promotions::new();
-        promotions.extend(self.rungs[..height].iter().flatten().copied());
-        promotions
+    pub fn all(&self) -> Promotions {
+        self.first(self.steps.len())
     }
 }
 
-impl<'a> Climber<'a> {
+impl<'a> Promoter<'a> {
     fn new(
         model: &Model,
         planner: &'a Planner,
@@ -143,38 +150,33 @@ impl<'a> Climber<'a> {
 
     /// The next form of a node that makes less of this kind of noise.
     fn next_form(&self, node: NodeKey, kind: Kind) -> Option<Form> {
+        if self.policy.fixed.contains_key(&node) {
+            return None;
+        }
         let form = self.forms[&node];
-        let floats = self.policy.may_promote_to_float();
-        let wanted = match (kind, form.compute, form.weights) {
-            _ if self.policy.fixed.contains_key(&node) => return None,
-            (Kind::Weights, _, Some((WeightType::Int8, _))) if floats => Form {
-                compute: Compute::Float,
-                weights: Some((WeightType::Fp16, Granularity::Tensor)),
-            },
-            (Kind::Weights, compute, Some((dtype, granularity))) if dtype < WeightType::Int8 => {
-                let dtype =
-                    if dtype == WeightType::Int2 { WeightType::Int4 } else { WeightType::Int8 };
-                let granularity = if let Granularity::Block(_) = granularity {
-                    Granularity::Channel
-                } else {
-                    self.policy.granularity
-                };
-                Form { compute, weights: Some((dtype, granularity)) }
-            }
-            (Kind::Weights, ..)
-            | (_, Compute::Float, _)
-            | (Kind::Activation(..), Compute::Dynamic, _) => return None,
-            _ if floats => Form { compute: Compute::Float, ..form },
-            (_, Compute::Int8, _) if self.policy.may_promote_to_int16() => {
-                Form { compute: Compute::Int16, ..form }
-            }
-            _ => return None,
+        let wanted = match (kind, form.compute) {
+            (Kind::Weights, _) => self.with_wider_weights(form)?,
+            (_, Compute::Float) | (Kind::Activation(..), Compute::Dynamic) => return None,
+            _ => Form { compute: self.policy.mode.finer()?, ..form },
         };
-        let next = self.planner.settle(node, wanted).ok().filter(|&next| next != form)?;
-        let is_too_wide = wanted.weights.is_some_and(|(dtype, _)| dtype > self.terms.weights)
-            && matches!(kind, Kind::Weights);
-        (!is_too_wide && (next.compute == form.compute || self.terms.speed.is_some()))
-            .then_some(next)
+        let next = self.planner.settle(node, wanted).ok()?;
+        let keeps_terms = next.compute == form.compute || self.terms.speed.is_some();
+        (next != form && keeps_terms).then_some(next)
+    }
+
+    fn with_wider_weights(&self, form: Form) -> Option<Form> {
+        let (dtype, granularity) = form.weights?;
+        let granularity = match granularity {
+            Granularity::Block(_) => Granularity::Channel,
+            _ => self.policy.granularity,
+        };
+        let wider = match dtype {
+            WeightType::Int2 => Form { weights: Some((WeightType::Int4, granularity)), ..form },
+            WeightType::Int4 => Form { weights: Some((WeightType::Int8, granularity)), ..form },
+            WeightType::Int8 if self.policy.mode.finer() == Some(Compute::Float) => Form::FP16,
+            WeightType::Int8 | WeightType::Fp16 => return None,
+        };
+        wider.weights.is_some_and(|(dtype, _)| dtype <= self.terms.weights).then_some(wider)
     }
 
     fn raise(&self, source: &NoiseSource) -> Move {
@@ -215,7 +217,7 @@ impl<'a> Climber<'a> {
 
     fn cost(&self, step: &Move) -> f64 {
         let conversions = if step.slowdown > 0.0 || step.bytes <= 0.0 {
-            NODE_COST * step.changes.len() as f64
+            self.policy.tuning.node_cost * step.changes.len() as f64
         } else {
             0.0
         };

@@ -2,147 +2,200 @@
 
 use rayon::prelude::*;
 
-use super::candidate::{CalibratedModel, Draft};
-use super::evaluator::Part;
+use super::candidate::Draft;
 use super::noise::{Kind, NoiseSource};
-use super::{CENTRED_FLOOR_DB, FLOOR_DB};
-use crate::commands::check::metrics::{Deviation, logit_divergence};
-use crate::model::ir::{Model, ValueId};
+use crate::measure::{Estimate, Evaluation, Evaluator, Harness, Observed, Role};
+use crate::model::ir::{Graph, GraphId, Model, ValueId};
 use crate::model::numeric::{Affine, Codes, Range};
 use crate::model::tensor::Tensor;
-use crate::quantizer::calibrate::spread;
-use crate::quantizer::rewrite::{Role, observed, runnable};
-use crate::runtime::interpreter::{Frame, Program, Worker, is_control_flow};
+use crate::runtime::interpreter::{Frame, Worker, is_control_flow};
 use crate::runtime::kernels::lanes;
 use crate::runtime::ops::{LayerKind, LayerView};
-use crate::runtime::target::Rounding;
 use crate::support::error::Result;
 use crate::support::progress::Progress;
+use crate::support::sampling::spread_over;
 
-/// The multiplications that all trials together may take. Past it the estimates stand.
-const ALLOWANCE: f64 = 1.2e11;
 /// What moving one activation costs, in multiplications.
 const ELEMENT_COST: f64 = 20.0;
 const LEAST_SAMPLES: usize = 2;
 const MOST_SAMPLES: usize = 16;
 
-/// Replaces the estimated noise of the sources in `part`'s graph, if that is affordable.
-/// `allowance` scales what may be spent.
-pub fn measure(
-    sources: &mut [NoiseSource],
-    calibrated: &CalibratedModel,
-    draft: &Draft,
-    part: &Part,
-    worst_samples: &[usize],
-    allowance: f64,
-    progress: &dyn Progress,
-) -> Result<()> {
-    let id = part.feed.entry.graph;
-    let mut model = runnable(&calibrated.model);
-    observed(&mut model, &part.feed.entry);
-    let graph = &model[id];
-    // A trial resumes from a copy of the tensors, which leaves out state.
-    if graph.nodes().any(|(_, node)| {
-        is_control_flow(node) || node.operands().any(|input| graph[input].is_variable)
-    }) {
-        return Ok(());
+pub struct Trials<'a> {
+    /// The float model that the draft was made from.
+    pub model: &'a Model,
+    pub draft: &'a Draft,
+    /// That of the draft, which says what counts and which samples are worst.
+    pub evaluation: &'a Evaluation,
+    /// The multiplications that the trials of one signature may take.
+    pub allowance: f64,
+    pub progress: &'a dyn Progress,
+}
+
+impl Trials<'_> {
+    /// Replaces the estimated noise of each source that can be tried. A source that several
+    /// signatures share gets the sum of what it does in each.
+    pub fn measure(&self, evaluator: &Evaluator, sources: &mut [NoiseSource]) -> Result<()> {
+        let mut measured = vec![None; sources.len()];
+        for (set, samples) in evaluator.sets.iter().enumerate() {
+            for (index, noise) in self.measure_set(set, &samples.reference, sources)? {
+                *measured[index].get_or_insert(0.0) += noise;
+            }
+        }
+        for (source, noise) in sources.iter_mut().zip(measured) {
+            source.noise = noise.unwrap_or(source.noise);
+        }
+        Ok(())
     }
+
+    /// The index and noise of each source in one signature. None if that is not affordable.
+    fn measure_set(
+        &self,
+        set: usize,
+        reference: &Harness,
+        sources: &[NoiseSource],
+    ) -> Result<Vec<(usize, f64)>> {
+        let exact = reference.for_candidate(self.model)?;
+        let graph = exact.graph();
+        // A trial resumes from a copy of the tensors, which leaves out state.
+        let has_state = graph.nodes().any(|(_, node)| {
+            is_control_flow(node) || node.operands().any(|input| graph[input].is_variable)
+        });
+        let starts = starts(exact.id(), graph, sources);
+        let affordable = (self.allowance / cost(graph, &starts)) as usize;
+        if has_state || affordable == 0 {
+            return Ok(Vec::new());
+        }
+        let count = affordable.clamp(LEAST_SAMPLES, MOST_SAMPLES);
+        let samples = weighted_samples(&self.evaluation.worst_samples[set], count);
+        let rounded = reference.for_candidate(&with_rounded_weights(self.model, self.draft)?)?;
+        exact.program.prepare(exact.id())?;
+        rounded.program.prepare(exact.id())?;
+        let counts =
+            |estimate: &&Estimate| estimate.set == set && estimate.figure.role != Role::Chosen;
+        let estimates = self.evaluation.estimates.iter().filter(counts).collect();
+        let runner = Runner {
+            reference,
+            exact,
+            rounded,
+            estimates,
+            sources,
+            starts: &starts,
+            progress: self.progress,
+        };
+        self.progress
+            .begin("Ranking layers", samples.len() * starts.iter().map(Vec::len).sum::<usize>());
+        let noises: Vec<_> =
+            samples.par_iter().with_max_len(1).map(|&(sample, _)| runner.run(sample)).collect();
+        let noises = noises.into_iter().collect::<Result<Vec<_>>>()?;
+        let total = |&index: &usize| {
+            let weighted =
+                noises.iter().zip(&samples).map(|(noise, (_, weight))| noise[index] * weight);
+            (index, weighted.sum::<f64>().min(1e6))
+        };
+        Ok(starts.iter().flatten().map(total).collect())
+    }
+}
+
+/// For each position in the graph's order, the sources that first act there.
+fn starts(id: GraphId, graph: &Graph, sources: &[NoiseSource]) -> Vec<Vec<usize>> {
     let mut positions = vec![None; graph.node_count()];
-    graph
-        .order
-        .iter()
-        .enumerate()
-        .for_each(|(position, at)| positions[at.index()] = Some(position));
+    for (position, at) in graph.order.iter().enumerate() {
+        positions[at.index()] = Some(position);
+    }
     let links = graph.links();
-    let mut trials = vec![Vec::new(); graph.order.len()];
+    let mut starts = vec![Vec::new(); graph.order.len()];
     for (index, source) in sources.iter().enumerate() {
-        let nodes = source.nodes.iter().filter(|node| node.0 == id).map(|node| node.1);
         let first = match source.kind {
             Kind::Activation((owner, value), _) if owner == id => {
-                links.readers(value).first().copied()
+                links.readers(value).first().and_then(|at| positions[at.index()])
             }
             Kind::Activation(..) => None,
-            _ => nodes.min_by_key(|at| positions[at.index()]),
+            Kind::Weights | Kind::DynamicInput(_) => {
+                let own = source.nodes.iter().filter(|(owner, _)| *owner == id);
+                own.filter_map(|(_, at)| positions[at.index()]).min()
+            }
         };
-        first
-            .and_then(|at| positions[at.index()])
-            .into_iter()
-            .for_each(|position| trials[position].push(index));
+        if let Some(position) = first {
+            starts[position].push(index);
+        }
     }
+    starts
+}
+
+/// The multiplications of all trials on one sample. Each runs from its start to the end.
+fn cost(graph: &Graph, starts: &[Vec<usize>]) -> f64 {
     let mut rest = 0.0;
     let mut cost = 0.0;
-    for ((_, node), trials) in graph.nodes().rev().zip(trials.iter().rev()) {
+    for ((_, node), starting) in graph.nodes().rev().zip(starts.iter().rev()) {
         let elements: usize = node.outputs.iter().map(|&output| graph[output].len()).sum();
-        rest += LayerView::of(graph, node).map_or(0.0, |view| view.macs(graph))
-            + ELEMENT_COST * elements as f64;
-        cost += rest * trials.len() as f64;
+        rest += LayerView::of(graph, node).map_or(0.0, |view| view.macs(graph));
+        rest += ELEMENT_COST * elements as f64;
+        cost += rest * starting.len() as f64;
     }
-    let affordable = (allowance * ALLOWANCE / cost) as usize;
-    if affordable == 0 {
-        return Ok(());
-    }
-    // A few samples often hold most of the error. They count once, and the others stand for many.
-    let count = affordable.clamp(LEAST_SAMPLES, MOST_SAMPLES).min(worst_samples.len());
-    let (worst, rest) = worst_samples.split_at(count / 2);
-    let weight = rest.len() as f64 / (count - worst.len()) as f64;
-    let typical = spread(rest.len(), count - worst.len()).into_iter().map(|at| (rest[at], weight));
-    let samples = Vec::from_iter(worst.iter().map(|&sample| (sample, 1.0)).chain(typical));
-    let [exact, rounded] = [&model, &with_rounded_weights(&model, draft)?]
-        .map(|model| Program::new(model, Rounding::Reference));
-    exact.prepare(id)?;
-    rounded.prepare(id)?;
-    let bench = Bench { exact, rounded, part, sources, trials: &trials, progress };
-    progress.begin("Ranking layers", samples.len() * trials.iter().map(Vec::len).sum::<usize>());
-    let noises: Vec<_> =
-        samples.par_iter().with_max_len(1).map(|&(sample, _)| bench.run(sample)).collect();
-    let noises = noises.into_iter().collect::<Result<Vec<_>>>()?;
-    for &index in trials.iter().flatten() {
-        let weighted =
-            noises.iter().zip(&samples).map(|(noise, (_, weight))| noise[index] * weight);
-        sources[index].noise = weighted.sum::<f64>().min(1e6);
-    }
-    Ok(())
+    cost
+}
+
+/// A few samples often hold most of the error. They count once, and the others stand for many.
+fn weighted_samples(worst_first: &[usize], count: usize) -> Vec<(usize, f64)> {
+    let count = count.min(worst_first.len());
+    let (worst, rest) = worst_first.split_at(count / 2);
+    let typical = spread_over(rest, count - worst.len());
+    let weight = rest.len() as f64 / typical.len() as f64;
+    let typical = typical.into_iter().map(|sample| (sample, weight));
+    worst.iter().map(|&sample| (sample, 1.0)).chain(typical).collect()
 }
 
 /// The float model with the numbers that the draft's weights and biases stand for.
 fn with_rounded_weights(model: &Model, draft: &Draft) -> Result<Model> {
     let mut rounded = model.clone();
     for (&(id, at), parameters) in &draft.parameters {
-        for (position, stored) in parameters {
+        for (position, packed) in parameters {
             if let Some(operand) = model[id][at].input(*position) {
-                rounded[id][operand].data = Some(stored.real()?.into_bytes());
+                rounded[id][operand].data = Some(packed.real()?.into_bytes());
             }
         }
     }
     Ok(rounded)
 }
 
-struct Bench<'a> {
-    exact: Program,
-    rounded: Program,
-    part: &'a Part,
+struct Runner<'a> {
+    reference: &'a Harness,
+    exact: Harness,
+    rounded: Harness,
+    estimates: Vec<&'a Estimate>,
     sources: &'a [NoiseSource],
-    /// For each position, the sources that first act there.
-    trials: &'a [Vec<usize>],
+    starts: &'a [Vec<usize>],
     progress: &'a dyn Progress,
 }
 
-impl Bench<'_> {
+impl Runner<'_> {
     /// The noise of each source on one sample, relative to the signal of all.
     fn run(&self, sample: usize) -> Result<Vec<f64>> {
-        let id = self.part.feed.entry.graph;
-        let inputs = self.part.feed.sample(sample)?;
+        let Harness { program, feed, .. } = &self.exact;
+        let inputs = feed.sample(sample)?;
         let worker = &mut Worker::default();
-        let expected = self.exact.run(worker, id, inputs.clone(), &mut ())?;
-        let mut frame = self.exact.enter(id, inputs, &mut ())?;
+        let expected = self.exact.run(worker, sample, inputs.clone(), &mut ())?;
+        let mut frame = program.enter(self.exact.id(), inputs, &mut ())?;
         let mut noises = vec![0.0; self.sources.len()];
-        for (position, trials) in self.trials.iter().enumerate() {
-            for &index in trials {
+        for (position, starting) in self.starts.iter().enumerate() {
+            for &index in starting {
                 let found = self.trial(worker, frame.clone(), position, &self.sources[index])?;
-                noises[index] = self.relative_noise(&expected, &found)?;
+                for estimate in &self.estimates {
+                    if let (Some(want), Some(got)) =
+                        (&expected[estimate.value], &found[estimate.value])
+                    {
+                        let compared = &self.reference.compared[estimate.value];
+                        noises[index] += estimate.figure.relative_noise(
+                            compared,
+                            want,
+                            got,
+                            feed.is_loud(sample),
+                        );
+                    }
+                }
                 self.progress.step()?;
             }
-            self.exact.step(worker, &mut frame, position, &mut ())?;
+            program.step(worker, &mut frame, position, &mut ())?;
         }
         Ok(noises)
     }
@@ -153,73 +206,42 @@ impl Bench<'_> {
         mut frame: Frame,
         start: usize,
         source: &NoiseSource,
-    ) -> Result<Vec<Tensor>> {
-        let id = self.part.feed.entry.graph;
-        let graph = &self.exact.model()[self.part.feed.entry.graph];
-        let mut round = |value: ValueId, run: Option<usize>, encoding: Option<(Affine, Codes)>| {
-            let values: &mut [f32] = frame.get_mut(value).map_or(&mut [], Tensor::cast_mut);
-            for values in values.chunks_mut(run.unwrap_or(usize::MAX)) {
-                let (affine, codes) = encoding.unwrap_or_else(|| {
-                    (
-                        Affine::asymmetric(Range::of(values.iter().copied()), Codes::INT8),
-                        Codes::INT8,
-                    )
-                });
-                let range = affine.range(codes);
-                let scale = affine.scale;
-                lanes::update(values, move |x| (range.clamp(x) / scale).round_ties_even() * scale);
-            }
-        };
+    ) -> Result<Vec<Option<Observed>>> {
+        let graph = self.exact.graph();
+
         match source.kind {
             Kind::Activation((_, value), encoding) => {
-                round(value, None, Some((encoding.affine, encoding.codes())))
+                round(reals(&mut frame, value), encoding.affine, encoding.codes())
             }
             Kind::DynamicInput((_, value)) => {
-                let view = LayerView::of(graph, &graph[graph.order[start]])
-                    .filter(|view| view.kind() == LayerKind::Dense);
-                round(value, view.map(|view| view.depth), None);
+                // A dense layer has a scale for each row, and any other one for its whole input.
+                let view = LayerView::of(graph, &graph[graph.order[start]]);
+                let dense = view.filter(|view| view.kind() == LayerKind::Dense);
+                for run in
+                    reals(&mut frame, value).chunks_mut(dense.map_or(usize::MAX, |view| view.depth))
+                {
+                    let affine = Affine::asymmetric(Range::of(run.iter().copied()), Codes::INT8);
+                    round(run, affine, Codes::INT8);
+                }
             }
             Kind::Weights => {}
         }
         for (position, &at) in graph.order.iter().enumerate().skip(start) {
-            let is_rounded =
-                matches!(source.kind, Kind::Weights) && source.nodes.contains(&(id, at));
-            if is_rounded { &self.rounded } else { &self.exact }.step(
-                worker,
-                &mut frame,
-                position,
-                &mut (),
-            )?;
+            let is_rounded = matches!(source.kind, Kind::Weights)
+                && source.nodes.contains(&(self.exact.id(), at));
+            let harness = if is_rounded { &self.rounded } else { &self.exact };
+            harness.program.step(worker, &mut frame, position, &mut ())?;
         }
-        self.exact.leave(worker, frame)
+        self.exact.observed(self.exact.program.leave(worker, frame)?)
     }
+}
 
-    /// Where an output is mostly its mean, its noise counts as the floor counts it.
-    fn relative_noise(&self, expected: &[Tensor], found: &[Tensor]) -> Result<f64> {
-        let mut total = 0.0;
-        let mut scale = 0.0;
-        let slack = 10_f64.powf((FLOOR_DB - CENTRED_FLOOR_DB) / 10.0);
-        for ((want, got), baseline) in expected.iter().zip(found).zip(&self.part.probes) {
-            let signal =
-                baseline.signal.min(baseline.centred.map_or(f64::MAX, |centred| centred * slack));
-            let width = want.shape().last().map_or(1, |&len| len.max(1));
-            let is_comparable = want.shape() == got.shape();
-            let want = want.to_f32()?;
-            let got = got.to_f32()?;
-            match baseline.probe.role {
-                _ if signal <= 0.0 || !is_comparable => {}
-                // The squared error of probabilities is about half their divergence, which is steadier.
-                Role::Probabilities => scale = 0.5 / signal,
-                Role::Logits => {
-                    let rows = want.chunks(width).zip(got.chunks(width));
-                    total +=
-                        scale * rows.map(|(want, got)| logit_divergence(want, got).0).sum::<f64>();
-                }
-                Role::Output | Role::Part => {
-                    total += Deviation::between(&want, &got).noise / signal
-                }
-            }
-        }
-        Ok(total)
-    }
+fn reals(frame: &mut Frame, value: ValueId) -> &mut [f32] {
+    frame.get_mut(value).map_or(&mut [], Tensor::cast_mut)
+}
+
+fn round(values: &mut [f32], affine: Affine, codes: Codes) {
+    let range = affine.range(codes);
+    let scale = affine.scale;
+    lanes::update(values, move |x| (range.clamp(x) / scale).round_ties_even() * scale);
 }

@@ -86,8 +86,11 @@ impl Grid {
         let unclipped = f32::from_bits(fold(weights, 0, steps, u32::max));
         let least = least.max(Affine::LEAST_SCALE);
         let is_block = matches!(self.granularity, Granularity::Block(_));
+        if !unclipped.is_finite() {
+            return unclipped;
+        }
+        // The shares of the unclipped scale between which the best one lies.
         let (first, last) = match self.dtype {
-            _ if !unclipped.is_finite() => return unclipped,
             WeightType::Int4 if is_block => (0.82, 1.22),
             WeightType::Int4 => (0.35, 1.0),
             WeightType::Int2 => (0.1, 1.0),

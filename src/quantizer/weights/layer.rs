@@ -11,10 +11,11 @@ use crate::model::ir::{Graph, Model, NodeKey, Quantization, Value};
 use crate::model::numeric::{Affine, packing};
 use crate::model::schema::TensorType;
 use crate::model::tensor::{Store, Tensor};
-use crate::quantizer::calibrate::{Moments, Statistics};
+use crate::quantizer::analysis::Weights;
+use crate::quantizer::calibrate::{Moments, Statistics, pooled_moments};
 use crate::quantizer::plan::{Encodings, Forms};
 use crate::runtime::kernels::lanes::peak;
-use crate::runtime::ops::{Compute, Granularity, LayerKind, LayerView, Site, WeightType};
+use crate::runtime::ops::{Compute, Form, Granularity, LayerKind, LayerView, Site, WeightType};
 use crate::support::error::Result;
 
 /// Leaves an int32 accumulator room for the products beside the bias.
@@ -70,28 +71,31 @@ impl Rounded {
 }
 
 impl<'a> PlannedLayer<'a> {
-    /// Every layer that gets integer weights, grouped by the stored tensor that they can share.
-    pub fn groups(model: &'a Model, forms: &Forms, encodings: &Encodings) -> Vec<Vec<Self>> {
-        let mut groups = Vec::<Vec<Self>>::new();
-        let mut places = std::collections::HashMap::new();
-        for (key @ (id, _), view) in LayerView::all(model) {
-            let Some(form) = forms.get(&key).map(|choice| choice.form) else { continue };
-            let Some(weights) = form.weights.filter(|(dtype, _)| *dtype != WeightType::Fp16) else {
-                continue;
-            };
+    /// The users of each weight that becomes integers. Those that need another grid are listed apart.
+    pub fn by_weight(model: &'a Model, forms: &Forms, encodings: &Encodings) -> Vec<Vec<Self>> {
+        let planned = |&(key @ (id, _), view): &(NodeKey, LayerView)| {
+            let Form { compute, weights } = forms.get(&key)?.form;
+            let (dtype, granularity) = weights.filter(|(dtype, _)| *dtype != WeightType::Fp16)?;
             let read = encodings.read.get(&(key, view.layer.input));
-            let ends = read
-                .zip(encodings.written.get(&(id, view.output)))
-                .map(|(a, b)| [a.affine, b.affine]);
-            let graph = &model[id];
-            let grid = Grid::new(weights.0, weights.1);
-            let stored = &graph[view.weights];
-            let identity = (stored.buffer_key(), stored.shape.clone(), view.axis, weights);
-            let place = *places.entry(identity).or_insert(groups.len());
-            groups.resize_with(groups.len().max(place + 1), Vec::new);
-            groups[place].push(Self { key, graph, view, compute: form.compute, grid, ends });
+            let written = encodings.written.get(&(id, view.output));
+            let ends = read.zip(written).map(|(input, output)| [input.affine, output.affine]);
+            Some(Self {
+                key,
+                graph: &model[id],
+                view,
+                compute,
+                grid: Grid::new(dtype, granularity),
+                ends,
+            })
+        };
+        let mut all = Vec::new();
+        for (_, users) in Weights::of(model).iter() {
+            let mut users = Vec::from_iter(users.iter().filter_map(planned));
+            while let Some(grid) = users.first().map(|user| user.grid) {
+                all.push(users.extract_if(.., |user| user.grid == grid).collect());
+            }
         }
-        groups
+        all
     }
 
     pub fn source(&self) -> &'a Value {
@@ -104,6 +108,15 @@ impl<'a> PlannedLayer<'a> {
             && (self.view.bias.is_some()
                 || self.compute.is_integer()
                 || self.view.kind() != LayerKind::Dense)
+    }
+
+    /// The bias that the layer's constants start from: zeros if it takes none.
+    pub fn constant_bias(&self) -> Result<Vec<f32>> {
+        if self.takes_bias() {
+            self.view.bias_values(self.graph)
+        } else {
+            Ok(vec![0.0; self.view.rows])
+        }
     }
 
     /// For each row, the least scale at which the kernel's integers hold this bias.
@@ -144,11 +157,11 @@ impl<'a> PlannedLayer<'a> {
         (fits && trained.zero_points.iter().all(|&zero| zero == 0)).then_some(scales)
     }
 
-    /// The moments of each input channel, if samples reached the layer.
-    pub fn input_moments(&self, statistics: &Statistics) -> Option<Vec<Moments>> {
-        let profile =
-            statistics.get(&(self.key.0, self.view.input)).filter(|profile| profile.rows > 0.0)?;
-        self.view.is_affine(self.graph).then(|| profile.moments(self.view.input_channels()))
+    /// The moments of each input channel over some users of one weight, if samples reached any.
+    pub fn input_moments(users: &[Self], statistics: &Statistics) -> Option<Vec<Moments>> {
+        let affine = users.iter().filter(|user| user.view.is_affine(user.graph));
+        let inputs = affine.map(|user| (user.key.0, user.view.input));
+        pooled_moments(statistics, inputs, users.first()?.view.input_channels())
     }
 
     /// For each tap, the share of positions at which it reads the input and not padding.
@@ -210,7 +223,9 @@ impl<'a> PlannedLayer<'a> {
         bias: &[f32],
     ) -> Result<Vec<(usize, PackedConstant)>> {
         let mut parameters = vec![(self.view.layer.weights, self.weights(rounded)?)];
-        if let Some(position) = self.view.layer.bias.filter(|_| self.takes_bias()) {
+        if let Some(position) = self.view.layer.bias
+            && self.takes_bias()
+        {
             parameters.push((position, self.bias(bias, &rounded.scales)?.into()));
         }
         Ok(parameters)

@@ -29,7 +29,7 @@ pub fn round_to_nearest(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Parameters> {
-    let groups = PlannedLayer::groups(model, forms, encodings);
+    let groups = PlannedLayer::by_weight(model, forms, encodings);
     progress.begin("Rounding", groups.len());
     let round = |users: &Vec<PlannedLayer>| {
         progress.step().and_then(|()| round_shared(users, statistics, store))
@@ -48,11 +48,7 @@ fn round_shared(
     store: &Store,
 ) -> Result<Parameters> {
     let first = &users[0];
-    let bias = |user: &PlannedLayer| match user.takes_bias() {
-        true => user.view.bias_values(user.graph),
-        false => Ok(vec![0.0; user.view.rows]),
-    };
-    let mut biases = users.iter().map(bias).collect::<Result<Vec<_>>>()?;
+    let mut biases = users.iter().map(PlannedLayer::constant_bias).collect::<Result<Vec<_>>>()?;
     let mut least = vec![0.0_f32; first.view.rows];
     for (user, bias) in users.iter().zip(&biases) {
         ensure!(
@@ -62,11 +58,13 @@ fn round_shared(
         );
         least.iter_mut().zip(user.least_scales(bias)).for_each(|(all, one)| *all = all.max(one));
     }
-    let moments = first.input_moments(statistics).filter(|_| users.len() == 1);
+    let moments = PlannedLayer::input_moments(users, statistics);
     let rounded = round(first, &emphasis(&first.view, moments), &least, store)?;
     let mut parameters = Parameters::new();
     for (user, bias) in users.iter().zip(&mut biases) {
-        if let Some(moments) = user.input_moments(statistics).filter(|_| user.takes_bias()) {
+        if user.takes_bias()
+            && let Some(moments) = PlannedLayer::input_moments(&[*user], statistics)
+        {
             correct_bias(user, &rounded, &moments, bias)?;
         }
         parameters.insert(user.key, user.parameters(&rounded, bias)?);
@@ -76,7 +74,7 @@ fn round_shared(
 
 /// How much the error in each column counts: by the variance of its input, as a bias takes the mean.
 fn emphasis(view: &LayerView, moments: Option<Vec<Moments>>) -> Vec<f32> {
-    let variances = moments.filter(|_| view.groups == 1).unwrap_or_default();
+    let (Some(variances), 1) = (moments, view.groups) else { return vec![1.0; view.columns()] };
     let mean = variances.iter().map(|m| m.variance()).sum::<f32>() / variances.len() as f32;
     match mean.is_normal() {
         true => variances
@@ -187,13 +185,12 @@ fn halve(model: &Model, forms: &Forms, store: &Store) -> Result<Parameters> {
             let is_large = |value: &&Value| {
                 value.is_constant() && value.is_float() && value.len() > LEAST_STORED
             };
-            let value = input.map(|input| &graph[input]).filter(is_large);
             // XNNPACK wants the bias of a layer as a plain constant.
-            uses.extend(
-                value
-                    .filter(|_| weights.is_none_or(|at| at == position))
-                    .map(|value| (key, position, value)),
-            );
+            if weights.is_none_or(|at| at == position)
+                && let Some(value) = input.map(|input| &graph[input]).filter(is_large)
+            {
+                uses.push((key, position, value));
+            }
         }
     }
     let identity = |value: &Value| (value.buffer_key(), value.shape.clone());

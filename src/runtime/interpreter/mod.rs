@@ -5,6 +5,7 @@
 
 mod control;
 mod reduce_window;
+mod runnable;
 mod samples;
 mod schedule;
 
@@ -18,6 +19,7 @@ use crate::runtime::ops::{self, Inputs, Kernel, Operand, Outputs, Site};
 use crate::runtime::target::Rounding;
 use crate::support::error::{Context, Result, ensure, invalid, unsupported};
 use crate::support::limits;
+pub use runnable::{Cut, expand_stored_weights, has_effects, prune, runnable, unrunnable};
 use schedule::{Schedule, Step};
 
 /// Sees tensors while they are still in cache.
@@ -125,13 +127,9 @@ impl Program {
         &mut self.model[graph]
     }
 
-    /// Whether a call of `root` can depend on earlier calls, through resource variables.
-    pub fn has_resources(&self, root: GraphId) -> bool {
-        let graphs = self.model.reachable(root);
-        graphs
-            .iter()
-            .flat_map(|&graph| self.model[graph].nodes())
-            .any(|(_, node)| control::reads_state(node))
+    /// Frees all that was prepared, such as packed weights.
+    pub fn release_kernels(&mut self) {
+        self.schedules = self.model.graphs.iter().map(Schedule::new).collect();
     }
 
     /// Runs one sample. Inputs and outputs are in the graph's order.
@@ -322,6 +320,12 @@ pub fn prepare(site: &Site) -> Result<Kernel> {
     let descriptor = ops::descriptor(site.node)
         .ok_or_else(|| unsupported!("there is no kernel for this operator"))?;
     (descriptor.prepare)(site)
+}
+
+/// Whether a call of `root` can depend on earlier calls, through resource variables.
+pub fn has_resources(model: &Model, root: GraphId) -> bool {
+    let mut nodes = model.reachable(root).into_iter().flat_map(|graph| model[graph].nodes());
+    nodes.any(|(_, node)| control::reads_state(node))
 }
 
 /// Whether the interpreter runs the node itself, so that it has no kernel.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use super::{Program, Worker};
+use super::{Program, Worker, has_resources};
 use crate::model::ir::GraphId;
 use crate::support::error::Result;
 
@@ -35,7 +35,7 @@ impl Program {
                 }
             }
         };
-        if self.has_resources(graph) {
+        if has_resources(self.model(), graph) {
             drain();
         } else {
             rayon::broadcast(|_| drain());

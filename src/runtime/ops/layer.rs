@@ -1,5 +1,7 @@
 //! What operators with weights have in common.
 
+use std::fmt::{self, Display};
+
 use serde::{Deserialize, Serialize};
 
 use super::Site;
@@ -36,6 +38,18 @@ impl Compute {
 
     pub(crate) fn is_integer(self) -> bool {
         matches!(self, Self::Int8 | Self::Int16)
+    }
+}
+
+/// As `--activations` spells it.
+impl Display for Compute {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Int8 => "int8",
+            Self::Int16 => "int16",
+            Self::Dynamic => "dynamic",
+            Self::Float => "float",
+        })
     }
 }
 
@@ -79,6 +93,13 @@ impl WeightType {
         }
     }
 
+    /// This type, or the narrowest that has `bits` if this one has fewer.
+    pub(crate) fn at_least(self, bits: u32) -> Self {
+        let wide_enough =
+            [Self::Int2, Self::Int4, Self::Int8].into_iter().find(|dtype| dtype.bits() >= bits);
+        self.max(wide_enough.unwrap_or(Self::Fp16))
+    }
+
     pub(crate) fn bits(self) -> u32 {
         match self {
             Self::Int2 => 2,
@@ -86,6 +107,13 @@ impl WeightType {
             Self::Int8 => 8,
             Self::Fp16 => 16,
         }
+    }
+}
+
+/// As `--weights` spells it.
+impl Display for WeightType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", if *self == Self::Fp16 { "fp" } else { "int" }, self.bits())
     }
 }
 
@@ -99,6 +127,8 @@ pub struct Form {
 
 impl Form {
     pub const FLOAT: Self = Self { compute: Compute::Float, weights: None };
+    pub const FP16: Self =
+        Self { compute: Compute::Float, weights: Some((WeightType::Fp16, Granularity::Tensor)) };
 }
 
 /// A way for a kernel to take integer weights.

@@ -82,7 +82,11 @@ fn try_each(originals: &[Original], mutants: Range<u64>) {
 /// Tries `mutants` in a child, up to the first that stops it. Returns that one, and what happened.
 fn supervise(mutants: Range<u64>, ran: &mut usize) -> Option<(u64, String)> {
     let mut child = capped(&env::current_exe().unwrap())
-        .args(["--exact", "hardening::campaign::mutants_are_run_or_refused", "--nocapture"])
+        .args([
+            "--exact",
+            "testing::hardening::campaign::mutants_are_run_or_refused",
+            "--nocapture",
+        ])
         .env(MUTANTS, format!("{mutants:?}"))
         .env(IS_CHILD, "1")
         .stdout(Stdio::null())

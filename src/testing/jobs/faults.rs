@@ -4,8 +4,7 @@ use super::net::{Net, perceptron};
 use super::*;
 use crate::model::schema::{BatchMatMulOptions, TensorType as T};
 
-#[test]
-fn scores_survive_beside_boxes_in_pixels() {
+pub fn boxes_and_scores() -> Case {
     let (mut net, x) = Net::with_input(&[1, 12, 16]);
     let hidden = net.dense_relu(x, 32);
     let offsets = net.dense(hidden, 4);
@@ -13,8 +12,19 @@ fn scores_survive_beside_boxes_in_pixels() {
     let boxes = net.op_scalar(Op::MUL, offsets, 500.0);
     let scores = net.op(Op::LOGISTIC, &[logits]);
     let y = net.concat(&[boxes, scores]);
-    let case = Case::new(net.model(&[y]));
-    let check = case.quantize(&auto()).reaches(30.0).check();
+    Case::new(net.model(&[y]))
+}
+
+/// One sample in eight is a hundred times louder.
+pub fn loud_events() -> Case {
+    Case::new(perceptron()).drawing("x", |rng, sample| {
+        (2.0 * rng.f32() - 1.0) * if sample % 8 == 3 { 100.0 } else { 1.0 }
+    })
+}
+
+#[test]
+fn scores_survive_beside_boxes_in_pixels() {
+    let check = boxes_and_scores().quantize(&auto()).reaches(30.0).check();
     let scores = check.outputs[0].channels.as_ref().unwrap().small.as_ref().unwrap();
     assert!(scores.indices == [4, 5, 6] && scores.sqnr_db > 30.0, "{scores:?}");
 }
@@ -111,7 +121,7 @@ fn a_tensor_that_is_always_zero_gets_a_usable_scale_and_a_warning() {
 }
 
 /// The channels between two layers differ in range by `spread`, which the second layer undoes.
-fn imbalanced(activation: Op, spread: f32) -> Case {
+pub fn imbalanced(activation: Op, spread: f32) -> Case {
     let (mut net, x) = Net::with_input(&[1, 6, 6, 8]);
     let gain = |channel: usize| if channel.is_multiple_of(4) { spread } else { 1.0 };
     let wide = net.conv(x, 8, 1, 1);

@@ -2,6 +2,8 @@
 
 use super::net::Net;
 use super::*;
+use crate::ByteSize;
+use crate::commands::quantize::settings::Settings;
 use crate::model::ir::ValueId;
 use crate::model::schema::{BatchMatMulOptions, ResizeBilinearOptions};
 
@@ -99,7 +101,8 @@ fn model(seed: u64) -> Model {
         values.push(grow(&mut net, &values));
     }
     let last = values.pop().unwrap();
-    let second = net.rng.choice(&values[2..]).copied().filter(|_| net.rng.bool());
+    let mut second = net.rng.choice(&values[2..]).copied();
+    second.take_if(|_| !net.rng.bool());
     net.model(&Vec::from_iter([last].into_iter().chain(second)))
 }
 
@@ -116,26 +119,32 @@ fn options(rng: &mut Rng) -> Options {
         integer_only: rng.u8(..3) == 0,
         io: rng.choice(["", "", "float", "int8", "uint8", "int16"]).unwrap().parse().ok(),
         fast: rng.bool(),
-        max_size: (rng.u8(..8) == 0).then_some(crate::ByteSize(1 << 20)),
+        // Any size marks a budget, which `judge` then sets.
+        max_size: (rng.u8(..8) == 0).then_some(ByteSize(0)),
         ranges: rng.choice(["", "", "", "minmax", "mse", "percentile"]).unwrap().parse().ok(),
         ..auto()
     };
-    (0..).map(draw).find(|options| options.validate().is_ok()).unwrap()
+    (0..).map(draw).find(|options| Settings::new(options).is_ok()).unwrap()
 }
 
 fn judge(case: &Case, options: &Options) -> Result<(), String> {
-    let written = case.attempt(&case.data(1, 24), options).map_err(|error| error.to_string())?;
+    let attempt = |options: &Options| {
+        case.attempt(&case.data(1, 24), options).map_err(|error| error.to_string())
+    };
+    let mut options = options.clone();
+    if options.max_size.take().is_some() {
+        // What the same job takes without a budget, and a little more for what the search adds.
+        options.max_size = Some(ByteSize(attempt(&options)?.quantized.summary.bytes.0 + 256));
+    }
+    let options = &options;
+    let written = attempt(options)?;
     let breaches = written.breaches(options);
     let sqnr_db = written.check().sqnr_db;
     let floor = if options.weights == Some(WeightType::Int4) { 8.0 } else { 15.0 };
-    // Forcing one integer type on a norm can ruin it, which the user must then be told.
-    let is_warned = options.activations != Activations::Auto
-        && written.nodes().any(|(_, node)| node.code == Op::RSQRT)
-        && !written.quantized.summary.warnings.is_empty();
-    if !breaches.is_empty() || (sqnr_db < floor && !is_warned) {
+    if !breaches.is_empty() || sqnr_db < floor {
         return Err(format!("{sqnr_db:.1} dB, {breaches:?}"));
     }
-    if options.is_integer_only() {
+    if Settings::new(options).unwrap().mode.is_integer_only() {
         written.all_integer();
     }
     Ok(())
@@ -153,4 +162,40 @@ fn generated_models_stay_near_their_originals() {
     let seeds = std::env::var("QUANTIZE_SEEDS").map_or(SEEDS, |count| count.parse().unwrap());
     let faults = Vec::from_iter((0..seeds).filter_map(fault));
     assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+fn the_summary_agrees_with_check_against_the_original() {
+    let mut bounds = 0;
+    let mut broken = Vec::new();
+    for seed in 0..SEEDS {
+        let case = Case::new(model(seed));
+        let options = Options { max_size: None, ..options(&mut Rng::with_seed(!seed)) };
+        let written = case.attempt(&case.data(1, 48), &options).unwrap();
+        let stated = &written.quantized.summary.measurement.as_ref().unwrap().outputs;
+        // The report holds a check of the two files on the held-back samples.
+        let Some(same_samples) = written.quantized.report(&()).unwrap().check else {
+            eprintln!("SEED {seed} {}", written.quantized.summary);
+            assert!(stated.is_empty(), "seed {seed}: {stated:?}");
+            continue;
+        };
+        let mut on_target = CheckOptions::default();
+        on_target.run.kernels = options.target.profile().rounding;
+        let others =
+            check(&case.file, &written.quantized.to_file(), &case.data(2, 200), &on_target, &())
+                .unwrap();
+        for (same, other) in same_samples.outputs.iter().zip(&others.outputs) {
+            let figure = stated.iter().find(|figure| figure.name == same.name).unwrap();
+            assert!(
+                (figure.sqnr_db - same.sqnr_db).abs() < 1e-6,
+                "seed {seed}: {figure:?} {same:?}"
+            );
+            bounds += 1;
+            if other.sqnr_db < figure.lower_bound_db {
+                broken.push((seed, figure.lower_bound_db, other.sqnr_db));
+            }
+        }
+    }
+    assert!(bounds >= SEEDS as usize / 2);
+    assert!(broken.len() * 10 <= bounds, "{} of {bounds} bounds failed: {broken:?}", broken.len());
 }

@@ -4,9 +4,12 @@
 //! run on the real runtimes.
 
 mod faults;
+mod figures;
 mod forms;
 mod generated;
+mod methods;
 mod net;
+mod remedies;
 mod rewrites;
 mod sources;
 mod structure;
@@ -84,6 +87,23 @@ impl Case {
     fn data(&self, seed: u64, count: usize) -> Data {
         let arrays = self.arrays(seed, count).into_iter();
         arrays.fold(Data::new(), |data, (name, stacked)| data.array(name, stacked))
+    }
+
+    /// One sample many times, with a little noise.
+    fn one_scene(&self, count: usize) -> Data {
+        let mut rng = Rng::with_seed(3);
+        let mut data = Data::new();
+        for (name, scene) in self.arrays(1, 1) {
+            let values: &[f32] = scene.values().unwrap();
+            let frames = values
+                .iter()
+                .cycle()
+                .take(count * values.len())
+                .map(|x| x * (1.0 + 0.02 * rng.f32()));
+            let shape = [&[count], &scene.shape()[1..]].concat();
+            data = data.array(name, Tensor::new(&shape, &Vec::from_iter(frames)).unwrap());
+        }
+        data
     }
 
     /// Compares `other` with this model, on samples that no calibration sees.
@@ -201,8 +221,10 @@ impl Written<'_> {
         let file = self.quantized.to_file();
         let test = std::thread::current().name().unwrap_or_default().replace(':', "_");
         let has_blocks = self.quantized.summary.notices.iter().any(|n| n.contains("blockwise"));
+        if self.nodes().any(|(_, node)| node.code == Op::CUSTOM) {
+            return Ok(());
+        }
         let runtimes = match target {
-            _ if self.nodes().any(|(_, node)| node.code == Op::CUSTOM) => return Ok(()),
             Target::Litert if has_blocks => "blocks",
             Target::Litert => "litert",
             Target::Micro | Target::EthosU => "micro",

@@ -2,7 +2,7 @@
 
 use super::net::{Net, perceptron};
 use super::*;
-use crate::model::ir::{Rarities, ValueId};
+use crate::model::ir::{Model, Rarities, ValueId};
 use crate::model::numeric::{Affine, Codes, Range};
 use crate::model::schema::{TensorType as T, *};
 
@@ -124,4 +124,62 @@ fn sparse_weights_are_expanded_and_quantized() {
         let y = net.dense_with(x, [weights, bias]);
         Case::new(net.model(&[y])).quantize(&auto()).all_integer().reaches(33.0);
     }
+}
+
+#[test]
+fn a_model_whose_weights_are_out_of_reach_is_refused() {
+    let (mut net, x) = Net::with_input(&[1, 16]);
+    let y = net.op(Op::CUSTOM, &[x]);
+    net.last().custom_code = Some("edgetpu-custom-op".into());
+    Case::new(net.model(&[y])).refuses(&Data::new(), &auto(), "compiled for an NPU");
+
+    let (mut net, x) = Net::with_input(&[1, 16]);
+    let y = net.dense(x, 8);
+    let weights = net.last().input(1).unwrap();
+    net.graph[weights].data = None;
+    net.graph[weights].rarities =
+        Some(Rarities { external_buffer: 1, ..Default::default() }.into());
+    let external_buffer_groups = vec![ExternalBufferGroup { name: Some("weights.bin".into()) }];
+    let case = Case::new(Model { external_buffer_groups, ..net.model(&[y]) });
+    case.refuses(&Data::new(), &auto(), "another file, `weights.bin`");
+}
+
+#[test]
+fn a_file_that_its_target_cannot_run_is_not_written() {
+    let (mut net, x) = Net::with_input(&[1, 16]);
+    let scores = net.dense(x, 8);
+    let axis = net.ints(&[1]);
+    net.typed(Op::ARG_MAX, &[scores, axis], T::INT64, &[1]);
+    let best = net.with(ArgMaxOptions { output_type: T::INT64 });
+    let case = Case::new(net.model(&[best]));
+    case.quantize(&integer_only());
+    case.refuses(&case.data(1, 32), &micro(), "TFLite Micro would not run the result");
+}
+
+#[test]
+fn an_empty_constant_keeps_a_buffer() {
+    let (mut net, x) = Net::with_input(&[1, 16]);
+    let score = net.dense(x, 1);
+    let y = net.reshape(score, &[]);
+    let file = Case::new(net.model(&[y])).quantize_without_data(&auto()).quantized.to_file();
+    let (stored, _) = decode(file.bytes()).unwrap();
+    let shape = stored.subgraphs[0].tensors.iter().find(|tensor| tensor.shape == [0]).unwrap();
+    assert_eq!(stored.buffers[shape.buffer as usize].data, Some(bytes::Bytes::new()));
+}
+
+#[test]
+fn a_shape_that_the_file_does_not_give_is_not_trusted() {
+    let mut net = Net::new(1);
+    let ids = net.input("ids", T::INT32, &[1, 8]);
+    let table = net.noise(&[100, 32], 1.0);
+    let found = net.typed(Op::ABS, &[ids], T::INT32, &[]);
+    let rows = net.shaped(Op::GATHER, &[table, found], &[]);
+    for value in [found, rows] {
+        net.graph[value].has_rank = false;
+    }
+    let axis = net.ints(&[1]);
+    let y = net.shaped(Op::MEAN, &[rows, axis], &[1, 1, 32]);
+    let case = Case::new(net.model(&[y]));
+    let written = case.quantize_without_data(&auto()).reaches(35.0);
+    assert!(written.quantized.summary.bytes.0 < 5000);
 }

@@ -92,7 +92,7 @@ fn a_loop_is_calibrated_over_all_its_turns() {
     let y = net.dense(end[1], 8);
     let graphs = vec![net.finish(&[y]), condition.finish(&[goes_on]), body.finish(&next)];
     let case = Case::new(signed(graphs, &["main"]));
-    assert_eq!(case.quantize(&auto()).reaches(20.0).types(Op::FULLY_CONNECTED, 0), [T::INT8; 3]);
+    assert_eq!(case.quantize(&auto()).reaches(24.0).types(Op::FULLY_CONNECTED, 0), [T::INT8; 3]);
     case.quantize(&integer_only()).all_integer().reaches(18.0);
     case.quantize(&micro()).all_integer().reaches(18.0);
     case.quantize(&Options { activations: Activations::Int16, ..integer_only() })

@@ -1,10 +1,10 @@
 //! Chooses a group's factors, from powers of its channels' ranges and of its readers' weights.
 
-use ndarray::Array2;
+use ndarray::{Array1, Array2, ArrayView1, s};
 
 use super::groups::Group;
 use super::{Equalizer, channels};
-use crate::model::ir::{NodeId, ValueId};
+use crate::model::ir::{GraphId, NodeKey, ValueKey};
 use crate::model::numeric::Range;
 use crate::model::schema::ActivationFunctionType as Activation;
 use crate::quantizer::calibrate::Profile;
@@ -15,15 +15,8 @@ use crate::support::error::Result;
 
 const ACTIVATION_EXPONENTS: [f32; 5] = [0.0, 0.25, 0.5, 0.75, 1.0];
 const WEIGHT_EXPONENTS: [f32; 3] = [0.0, 0.25, 0.5];
-/// No channel is taken to be smaller than this share of the largest: it may be larger unseen.
-const LEAST_SHARE: f32 = 1.0 / 32.0;
-/// Weight errors repeat at every position, so they count for more than their variance.
-const WEIGHT_ERROR_FACTOR: f32 = 4.0;
-/// How far past its largest value a channel is taken to go.
-const RELU6_HEADROOM: f32 = 1.5;
-
 /// What decides the rounding error of one layer's weights.
-struct Weights {
+struct WeightError {
     /// The largest magnitude for each row and input channel of its group.
     peaks: Array2<f32>,
     view: LayerView,
@@ -36,24 +29,22 @@ struct Weights {
 }
 
 impl Equalizer<'_> {
-    fn profile(&self, value: ValueId) -> &Profile {
-        &self.statistics[&(self.id, value)]
+    fn profile(&self, value: ValueKey) -> &Profile {
+        &self.statistics[&value]
     }
 
     /// What to divide the group's channels by, if that gains anything.
     pub fn factors(&self, group: &Group) -> Result<Option<Vec<f32>>> {
         let width =
-            group.values.iter().map(|&value| channels(self.graph, value)).max().unwrap_or(0);
+            group.values.iter().map(|&value| channels(self.model, value)).max().unwrap_or(0);
         let mut layers = [&group.readers[..], &group.writers[..]].concat();
         layers.sort();
         layers.dedup();
         let weights = layers.iter().filter_map(|&at| self.weights(at, group).transpose());
         let weights = weights.collect::<Result<Vec<_>>>()?;
-        let mut spans = vec![LEAST_SHARE; width];
-        for &value in &group.values {
-            raise_to_shares(&mut spans, &typical_peaks(self.profile(value)));
-        }
-        let mut loads = vec![LEAST_SHARE; width];
+        let tuning = &self.policy.tuning;
+        let spans = self.spans(group, width)?;
+        let mut loads = vec![tuning.least_channel_share; width];
         for layer in weights.iter().filter(|layer| layer.reads && layer.view.groups == 1) {
             raise_to_shares(&mut loads, &layer.column_loads());
         }
@@ -62,13 +53,16 @@ impl Equalizer<'_> {
         for alpha in ACTIVATION_EXPONENTS {
             for beta in WEIGHT_EXPONENTS {
                 let factors = Vec::from_iter(
-                    spans.iter().zip(&loads).map(|(a, w)| a.powf(alpha) / w.powf(beta)),
+                    spans
+                        .iter()
+                        .zip(&loads)
+                        .map(|(a, w)| libm::powf(*a, alpha) / libm::powf(*w, beta)),
                 );
                 let factors = keeping_relu6(factors, &reach);
                 let activations: f32 =
                     group.values.iter().map(|&value| self.rounding_error(value, &factors)).sum();
-                let error =
-                    activations + weights.iter().map(|layer| layer.error(&factors)).sum::<f32>();
+                let of_weights: f32 = weights.iter().map(|layer| layer.error(&factors)).sum();
+                let error = activations + tuning.weight_error_factor * of_weights;
                 if best.as_ref().is_none_or(|&(least, _)| error < least) {
                     best = Some((error, (alpha + beta > 0.0).then_some(factors)));
                 }
@@ -77,23 +71,65 @@ impl Equalizer<'_> {
         Ok(best.and_then(|(_, factors)| factors))
     }
 
+    /// Each channel's size as a share of the largest. One that the samples hardly excite is judged by
+    /// its weights, as other inputs may do so.
+    fn spans(&self, group: &Group, width: usize) -> Result<Vec<f32>> {
+        let tuning = &self.policy.tuning;
+        let mut spans = vec![tuning.least_channel_share; width];
+        for &value in &group.values {
+            raise_to_shares(&mut spans, &typical_peaks(self.profile(value)));
+        }
+        for key @ &(id, _) in &group.writers {
+            let view = &self.layers[key];
+            let seen = self.profile((id, view.output)).range();
+            let peak = seen.max.max(-seen.min).max(f32::MIN_POSITIVE);
+            for (span, deviation) in spans.iter_mut().zip(self.deviations(id, view)?) {
+                *span = span.max((tuning.channel_reach * deviation / peak).min(1.0));
+            }
+        }
+        Ok(spans)
+    }
+
+    /// The standard deviation of each row's sum, were the layer's inputs independent.
+    fn deviations(&self, id: GraphId, view: &LayerView) -> Result<Vec<f32>> {
+        let Some(input) = self.statistics.get(&(id, view.input)) else { return Ok(Vec::new()) };
+        let variances =
+            Array1::from_iter(input.moments(view.input_channels()).iter().map(|m| m.variance()));
+        let tensor = self.model[id][view.weights].tensor()?;
+        let squares = view.matrix(&tensor)?.mapv(|weight| weight * weight);
+        let deviation = |(row, squares): (usize, ArrayView1<f32>)| {
+            let variances = variances.slice(s![view.channels_of(row)]);
+            squares
+                .exact_chunks(view.depth)
+                .into_iter()
+                .map(|tap| tap.dot(&variances))
+                .sum::<f32>()
+                .sqrt()
+        };
+        Ok(squares.rows().into_iter().enumerate().map(deviation).collect())
+    }
+
     /// For each channel, the share of the way to 6 that it may go in a RELU6 of the group.
     fn reach_of_relu6(&self, group: &Group, width: usize) -> Vec<f32> {
         let mut reach = vec![0.0; width];
-        for at in
-            group.writers.iter().filter(|&&at| self.graph[at].activation() == Activation::RELU6)
-        {
-            let channels = self.profile(self.layers[at].output).channels();
-            reach.iter_mut().zip(channels).for_each(|(reach, c)| {
-                *reach = larger(*reach, (RELU6_HEADROOM * c.max / 6.0).clamp(LEAST_SHARE, 1.0))
-            });
+        let tuning = &self.policy.tuning;
+        for key @ &(id, at) in &group.writers {
+            if self.model[id][at].activation() != Activation::RELU6 {
+                continue;
+            }
+            for (reach, channel) in
+                reach.iter_mut().zip(self.profile((id, self.layers[key].output)).channels())
+            {
+                let share = tuning.relu6_headroom * channel.max / 6.0;
+                *reach = larger(*reach, share.clamp(tuning.least_channel_share, 1.0));
+            }
         }
         reach
     }
 
-    fn rounding_error(&self, value: ValueId, factors: &[f32]) -> f32 {
+    fn rounding_error(&self, value: ValueKey, factors: &[f32]) -> f32 {
         let profile = self.profile(value);
-        let sensitivity = self.sensitivity.of((self.id, value));
+        let sensitivity = self.sensitivity.of(value);
         let range = Range::of(
             profile.channels().iter().zip(factors).flat_map(|(c, r)| [c.min / r, c.max / r]),
         );
@@ -104,38 +140,36 @@ impl Equalizer<'_> {
             .zip(factors)
             .map(|((g, m), r)| g * m.nonzero * r * r)
             .sum();
-        let steps = if self.policy.compute() == Compute::Int16 { 32767.0 } else { 255.0 };
+        let steps = if self.policy.mode.compute() == Compute::Int16 { 32767.0 } else { 255.0 };
         (range.width() / steps).powi(2) * weight
     }
 
     /// None if the factors cannot change the layer's error, as its own scales absorb them.
-    fn weights(&self, at: NodeId, group: &Group) -> Result<Option<Weights>> {
+    fn weights(&self, at @ (id, node): NodeKey, group: &Group) -> Result<Option<WeightError>> {
         let view = self.layers[&at];
-        let node = &self.graph[at];
-        let (dtype, granularity) = self.forms[&(self.id, at)]
-            .form
-            .weights
-            .unwrap_or((WeightType::Int8, Granularity::Channel));
+        let graph = &self.model[id];
+        let (dtype, granularity) =
+            self.forms[&at].form.weights.unwrap_or((WeightType::Int8, Granularity::Channel));
         let reads = group.readers.contains(&at);
         let writes = group.writers.contains(&at);
         let has_one_scale = granularity == Granularity::Tensor;
-        let Some(input) = self.statistics.get(&(self.id, view.input)) else { return Ok(None) };
+        let Some(input) = self.statistics.get(&(id, view.input)) else { return Ok(None) };
         if !has_one_scale && (!reads || view.depth == 1) {
             return Ok(None);
         }
-        let tensor = self.graph[view.weights].tensor()?;
+        let tensor = graph[view.weights].tensor()?;
         let mut peaks = Array2::zeros((view.rows, view.depth));
         for (mut peaks, row) in peaks.rows_mut().into_iter().zip(view.matrix(&tensor)?.rows()) {
             row.exact_chunks(view.depth)
                 .into_iter()
                 .for_each(|tap| peaks.zip_mut_with(&tap, |p, w| *p = larger(*p, w.abs())));
         }
-        Ok(Some(Weights {
+        Ok(Some(WeightError {
             peaks,
             view,
             sensitivity: self.sensitivity.before_activation(
-                (self.id, view.output),
-                node,
+                (id, view.output),
+                &graph[node],
                 self.statistics,
                 view.rows,
             ),
@@ -149,10 +183,10 @@ impl Equalizer<'_> {
     }
 }
 
-impl Weights {
+impl WeightError {
     /// How near each input channel comes to setting the rows' scales.
     fn column_loads(&self) -> Vec<f32> {
-        let mut loads = ndarray::Array1::<f32>::zeros(self.view.depth);
+        let mut loads = Array1::<f32>::zeros(self.view.depth);
         for row in self.peaks.rows() {
             let inverse = row.fold(f32::MIN_POSITIVE, |a, &b| larger(a, b)).recip();
             loads.zip_mut_with(&row, |load, peak| *load += (peak * inverse).powi(2));
@@ -195,7 +229,7 @@ impl Weights {
                 * (rows[row] * steps[row]).powi(2)
                 * energies[view.channels_of(row).start / view.depth]
         };
-        WEIGHT_ERROR_FACTOR * view.taps as f32 * (0..view.rows).map(error).sum::<f32>()
+        view.taps as f32 * (0..view.rows).map(error).sum::<f32>()
     }
 }
 

@@ -19,7 +19,7 @@ const LEAST_BATCH_ROWS: usize = 512;
 
 pub struct Gathering<'a> {
     pub layer: &'a PlannedLayer<'a>,
-    pub spread: Subsample,
+    pub subsample: Subsample,
     /// None if there are no outputs to aim at.
     pub trace: Option<&'a Trace>,
     pub statistics: &'a Statistics,
@@ -49,7 +49,7 @@ impl<'a> Gathering<'a> {
             let patches = Patches::new(&site, view, input, affine)?;
             let outputs =
                 self.trace.and_then(|trace| trace.get(&index)).map_or(&[][..], Vec::as_slice);
-            let count = self.spread.per_sample.min(patches.positions);
+            let count = self.subsample.per_sample.min(patches.positions);
             // Shapes that depend on the data may differ between the two networks.
             if count > 0 && outputs.len() == count * gains.len() {
                 samples.push(Sample { index, patches, count, outputs });
@@ -74,9 +74,13 @@ impl<'a> Gathering<'a> {
                     .zip(free_outputs.split_off_mut(..sample.outputs.len()))
             }));
             batch.par_iter().zip(parts).for_each(|(sample, parts)| {
-                let (inputs, outputs) = parts.unwrap_or_default();
+                let (inputs, outputs) = parts.expect("the buffers hold the whole batch");
                 let patches = &sample.patches;
-                patches.read(self.spread.positions(sample.index, patches.positions), inputs, width);
+                patches.read(
+                    self.subsample.positions(sample.index, patches.positions),
+                    inputs,
+                    width,
+                );
                 for (row, traced) in
                     outputs.chunks_mut(view.rows).zip(sample.outputs.chunks(view.rows))
                 {

@@ -4,31 +4,35 @@
 //! inputs to the float network's outputs, which undoes part of the error made before it. Every
 //! layer is then rounded by GPTQ, and runs with its new weights. Only one layer's moments, and one
 //! cut through the network for each sample, are in memory at a time.
+//!
+//! A shared weight is fitted once, to the moments of all its users. Signatures therefore advance in
+//! step, and within one the moments wait until the last user is reached.
 
 mod fit;
 mod gather;
 mod patches;
 mod scope;
 mod sums;
+mod sweep;
 
-use std::collections::{BTreeMap, HashSet};
-
-use rayon::prelude::*;
+use std::collections::HashMap;
+use std::rc::Rc;
 
 pub use scope::Scope;
 
-use crate::model::ir::{Graph, Model, NodeId, NodeKey, Value, ValueId};
+use crate::model::ir::{Model, NodeKey, ValueKey};
 use crate::model::tensor::Store;
-use crate::quantizer::calibrate::{Statistics, Subsample, Trace, Traces};
+use crate::quantizer::calibrate::Traces;
 use crate::quantizer::lower::Lowering;
-use crate::quantizer::rewrite::{expand_stored_weights, runnable};
-use crate::quantizer::weights::{PackedConstant, Parameters, PlannedLayer};
-use crate::runtime::interpreter::{Frame, Program, Worker};
-use crate::runtime::ops::{Compute, LayerKind};
-use crate::support::error::{Context, Result, invalid};
+use crate::quantizer::methods::Permit;
+use crate::quantizer::tuning::Tuning;
+use crate::quantizer::weights::{Parameters, PlannedLayer};
+use crate::runtime::ops::LayerKind;
+use crate::support::error::Result;
 use crate::support::progress::Progress;
 use fit::Equations;
-use gather::Gathering;
+use sums::PooledMoments;
+use sweep::{Stop, Sweep};
 
 /// What calibration prepared for the refit.
 #[derive(Default)]
@@ -37,165 +41,149 @@ pub struct RefitData {
     pub traces: Traces,
 }
 
-/// Better parameters than those of `lowering`, for the layers in scope.
+impl RefitData {
+    /// Whether there is anything to refit, or else why not.
+    pub fn has_layers(&self) -> Permit {
+        if self.scopes.iter().any(|scope| !scope.layers.is_empty()) {
+            return Ok(());
+        }
+        Err(match self.scopes.first() {
+            None => "there are no samples to run",
+            Some(scope) if scope.has_state => "the model keeps state between samples",
+            Some(_) => "no layer outside a subgraph has integer weights that are worth the time",
+        })
+    }
+}
+
+/// Better parameters than those of `lowering`, and the number of layers that have new ones.
 pub fn refit(
     float: &Model,
     lowering: &Lowering,
-    targets: &RefitData,
-    store: &Store,
+    data: &RefitData,
+    tuning: &Tuning,
     progress: &dyn Progress,
-) -> Result<Parameters> {
+) -> Result<(Parameters, usize)> {
+    let store = Store::default();
+    let mut weights = PlannedLayer::by_weight(float, lowering.forms, lowering.encodings);
+    weights.retain(|users| users[0].trained_scales().is_none());
+    let mut sweeps = Vec::new();
+    for scope in data.scopes.iter().filter(|scope| !scope.layers.is_empty()) {
+        sweeps.push(Sweep::new(float, lowering, scope, &weights, &store)?);
+    }
+    let mut gatherer = Gatherer::new(lowering, data, tuning, &weights, &sweeps);
+    progress.begin("Refitting", gatherer.unvisited.iter().sum());
     let mut parameters = lowering.parameters.clone();
-    let groups = PlannedLayer::groups(float, lowering.forms, lowering.encodings);
-    // Weights with several static users would suit only one of them.
-    let is_free = |users: &&Vec<PlannedLayer>| {
-        (users.len() == 1 || users.iter().all(|user| !user.compute.is_integer()))
-            && users[0].trained_scales().is_none()
-    };
-    let users = groups
-        .iter()
-        .filter(is_free)
-        .flat_map(|users| users.iter().map(move |user| (user.key, (user, &users[..]))));
-    let layers = BTreeMap::from_iter(users);
-    let mut done = HashSet::new();
-    progress.begin("Refitting", targets.scopes.iter().map(|scope| scope.layers.len()).sum());
-    for scope in &targets.scopes {
-        let id = scope.feed.entry.graph;
-        let mut model = runnable(&Lowering { parameters: &parameters, ..*lowering }.apply(float)?);
-        model.graphs.iter_mut().try_for_each(|graph| expand_stored_weights(graph, store))?;
-        let order = model[id].order.clone();
-        let feed = scope.feed.for_model(&model)?;
-        let program = Program::new(&model, lowering.target.rounding);
-        if program.has_resources(id) {
-            continue;
-        }
-        // Layers that were promoted since the scope was set hold wider activations.
-        let samples = scope::affordable(float, lowering.forms, id, &scope.samples, usize::MAX);
-        let frames = samples.into_iter().map(|sample| (sample, None)).collect();
-        let mut sweep = Sweep { program, feed, frames, position: 0, shared: None };
-        for (position, &at) in order.iter().enumerate() {
-            let (Some(&spread), Some(&(layer, users))) =
-                (scope.layers.get(&(id, at)), layers.get(&(id, at)))
-            else {
-                continue;
-            };
+    let mut refitted = 0;
+    while let Some(weight) = sweeps.iter().find_map(Sweep::next_weight) {
+        let mut stops = Vec::new();
+        for sweep in sweeps.iter_mut().filter(|sweep| sweep.next_weight() == Some(weight)) {
             progress.step()?;
-            if !done.insert(users[0].key) {
-                continue;
+            stops.push((sweep.advance()?, sweep));
+        }
+        let users = &weights[weight];
+        if let Some((equations, gathered)) = gatherer.equations(weight, users, &stops)?
+            && let Some(fitted) = equations.solve(users, &gathered, tuning, &store)?
+        {
+            parameters.extend(fitted);
+            refitted += users.len();
+            for (stop, sweep) in stops {
+                sweep.install(&stop, &parameters[&stop.layer.key])?;
             }
-            sweep.advance(position)?;
-            let trace = targets.traces.get(&layer.key).filter(|_| users.len() == 1);
-            let centred = layer.takes_bias() && users.len() == 1;
-            let equations = sweep.equations(layer, spread, trace, centred, lowering.statistics);
-            let Some(equations) = equations.at(|| layer.graph.describe(&layer.graph[at]))? else {
-                continue;
-            };
-            let Some((rounded, bias)) = equations.solve(layer, store)? else { continue };
-            for user in users {
-                let own = if centred || user.view.kind() == LayerKind::Table {
-                    bias.clone()
-                } else {
-                    user.view.bias_values(user.graph)?
-                };
-                parameters.insert(user.key, user.parameters(&rounded, &own)?);
-            }
-            install(
-                sweep.program.unprepare(id, position..position + 1),
-                at,
-                layer.compute,
-                &parameters[&layer.key],
-            )?;
         }
     }
-    Ok(parameters)
+    Ok((parameters, refitted))
 }
 
-/// Gives the constants of a lowered node new contents.
-fn install(
-    graph: &mut Graph,
-    at: NodeId,
-    compute: Compute,
-    parameters: &[(usize, PackedConstant)],
-) -> Result<()> {
-    for (position, stored) in parameters {
-        let operand =
-            graph[at].input(*position).ok_or_else(|| invalid!("input {position} is missing"))?;
-        let value = match compute {
-            Compute::Float => Value::constant("", stored.real()?),
-            _ => stored.clone().into_value(graph),
-        };
-        graph[operand] = Value { shape: graph[operand].shape.clone(), ..value };
-    }
-    Ok(())
+/// Collects each weight's moments from its users.
+struct Gatherer<'a> {
+    lowering: &'a Lowering<'a>,
+    traces: &'a Traces,
+    tuning: &'a Tuning,
+    /// For each weight, its users in scope that no sweep has reached yet.
+    unvisited: Vec<usize>,
+    /// The moments of weights that have such users, with the users that they come from.
+    pending: HashMap<usize, (PooledMoments, Vec<NodeKey>)>,
+    /// The last equations, which also serve other dense layers that read the same values.
+    last: Option<(DenseInputs, Rc<Equations>)>,
 }
 
-struct Sweep {
-    program: Program,
-    feed: crate::data::feed::Feed,
-    /// Each sample's index, and its tensors once it has begun.
-    frames: Vec<(usize, Option<Frame>)>,
-    /// The position in the graph's order that all samples have reached.
-    position: usize,
-    /// The last equations, with the dense layers' input that they would also serve.
-    shared: Option<(Option<SharedInput>, Equations)>,
+#[derive(PartialEq)]
+struct DenseInputs {
+    values: Vec<ValueKey>,
+    depth: usize,
+    is_centred: bool,
 }
 
-/// A value, the width of the rows that it is read in, and whether their moments are centred.
-type SharedInput = (ValueId, usize, bool);
-
-impl Sweep {
-    fn advance(&mut self, end: usize) -> Result<()> {
-        let program = &self.program;
-        let feed = &self.feed;
-        let steps = self.position..end;
-        let run = |worker: &mut Worker, (sample, slot): &mut (usize, Option<Frame>)| {
-            let frame = match slot {
-                Some(frame) => frame,
-                None => {
-                    slot.insert(program.enter(feed.entry.graph, feed.sample(*sample)?, &mut ())?)
-                }
-            };
-            worker.reset_variable_tensors();
-            steps
-                .clone()
-                .try_for_each(|position| program.step(worker, frame, position, &mut ()))
-                .at(|| feed.describe(*sample))
-        };
-        let results: Vec<Result<()>> =
-            self.frames.par_iter_mut().map_init(Worker::default, run).collect();
-        self.program.unprepare(self.feed.entry.graph, steps);
-        self.position = end;
-        results.into_iter().collect()
+impl<'a> Gatherer<'a> {
+    fn new(
+        lowering: &'a Lowering,
+        data: &'a RefitData,
+        tuning: &'a Tuning,
+        weights: &[Vec<PlannedLayer>],
+        sweeps: &[Sweep],
+    ) -> Self {
+        let mut unvisited = vec![0; weights.len()];
+        for stop in sweeps.iter().flat_map(Sweep::stops) {
+            unvisited[stop.weight] += 1;
+        }
+        Self {
+            lowering,
+            traces: &data.traces,
+            tuning,
+            unvisited,
+            pending: HashMap::new(),
+            last: None,
+        }
     }
 
-    /// The equations of the layer that is next to run.
+    /// Adds the users at `stops`. If they were the last, returns the weight's equations and the
+    /// users whose moments those hold.
     fn equations(
         &mut self,
-        layer: &PlannedLayer,
-        spread: Subsample,
-        trace: Option<&Trace>,
-        centred: bool,
-        statistics: &Statistics,
-    ) -> Result<Option<&Equations>> {
-        let (id, at): NodeKey = layer.key;
-        let input = self.program.model()[id][at]
-            .input(layer.view.layer.input)
-            .ok_or_else(|| invalid!("it has no input"))?;
-        let is_plain = trace.is_none() && layer.view.kind() == LayerKind::Dense;
-        let key = is_plain.then_some((input, layer.view.depth, centred));
-        if key.is_none() || self.shared.as_ref().is_none_or(|(known, _)| *known != key) {
-            self.shared = None;
-            let inputs = self
-                .frames
-                .iter()
-                .filter_map(|(sample, frame)| Some((*sample, frame.as_ref()?.get(input)?)));
-            let affine = self.program.model()[id][input].affine();
-            let sums = Gathering { layer, spread, trace, statistics }.sums(inputs, affine)?;
-            self.shared = (sums.count > 1)
-                .then(|| Equations::new(layer, sums, centred))
-                .flatten()
-                .map(|found| (key, found));
+        weight: usize,
+        users: &[PlannedLayer],
+        stops: &[(Stop, &mut Sweep)],
+    ) -> Result<Option<(Rc<Equations>, Vec<NodeKey>)>> {
+        self.unvisited[weight] -= stops.len();
+        // Weights may move towards the float outputs only if those of every user are known.
+        let is_traced = users.iter().all(|user| self.traces.contains_key(&user.key));
+        let is_centred = users.iter().all(PlannedLayer::takes_bias);
+        let is_whole = self.unvisited[weight] == 0 && !self.pending.contains_key(&weight);
+        let is_plain =
+            !is_traced && stops.iter().all(|(stop, _)| stop.layer.view.kind() == LayerKind::Dense);
+        let inputs = (is_whole && is_plain).then(|| DenseInputs {
+            values: stops.iter().map(|(stop, _)| (stop.layer.key.0, stop.input)).collect(),
+            depth: users[0].view.depth,
+            is_centred,
+        });
+        if let Some((known, equations)) = &self.last
+            && Some(known) == inputs.as_ref()
+        {
+            return Ok(Some((
+                equations.clone(),
+                stops.iter().map(|(stop, _)| stop.layer.key).collect(),
+            )));
         }
-        Ok(self.shared.as_ref().map(|(_, equations)| equations))
+        self.last = None;
+        let (mut moments, mut gathered) = self.pending.remove(&weight).unwrap_or_default();
+        for (stop, sweep) in stops {
+            let trace = if is_traced { self.traces.get(&stop.layer.key) } else { None };
+            let sums = sweep.sums(stop, trace, self.lowering.statistics)?;
+            if sums.count > 1 {
+                moments.add(sums, is_centred);
+                gathered.push(stop.layer.key);
+            }
+        }
+        if self.unvisited[weight] > 0 {
+            self.pending.insert(weight, (moments, gathered));
+            return Ok(None);
+        }
+        let Some(equations) = Equations::new(users, moments, self.tuning).map(Rc::new) else {
+            return Ok(None);
+        };
+        if gathered.len() == stops.len() {
+            self.last = inputs.map(|inputs| (inputs, equations.clone()));
+        }
+        Ok(Some((equations, gathered)))
     }
 }

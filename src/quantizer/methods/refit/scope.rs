@@ -6,9 +6,12 @@ use std::collections::BTreeMap;
 
 use crate::data::feed::Feed;
 use crate::model::ir::{Graph, GraphId, Model, NodeKey};
-use crate::quantizer::calibrate::{Subsample, spread};
+use crate::quantizer::calibrate::Subsample;
 use crate::quantizer::plan::Forms;
+use crate::quantizer::tuning::Tuning;
+use crate::runtime::interpreter::has_resources;
 use crate::runtime::ops::{LayerKind, LayerView, WeightType};
+use crate::support::sampling::spread_over;
 
 /// The bytes of activations that a sweep may hold, and of float outputs that it may aim at.
 const ACTIVATION_BYTES: usize = 320 << 20;
@@ -19,26 +22,34 @@ const MOST_SAMPLES: usize = 256;
 const MOST_DYNAMIC_SAMPLES: usize = 64;
 /// The moments of wider layers would take gigabytes.
 const MOST_COLUMNS: usize = 16384;
-/// int8 gains little from a refit, so it may only cost this share of the calibration pass, or
-/// this many multiplications.
-const INT8_SHARE: f64 = 0.5;
-const INT8_ALLOWANCE: f64 = 1e10;
 
 pub struct Scope {
     pub feed: Feed,
     /// Sorted indices into the feed.
     pub samples: Vec<usize>,
     pub layers: BTreeMap<NodeKey, Subsample>,
+    /// Whether state runs from sample to sample, which then cannot advance together.
+    pub has_state: bool,
 }
 
 impl Scope {
     /// `candidates` are the samples that are not held back.
-    pub fn new(model: &Model, forms: &Forms, feed: &Feed, candidates: &[usize]) -> Self {
+    pub fn new(
+        model: &Model,
+        forms: &Forms,
+        feed: &Feed,
+        candidates: &[usize],
+        tuning: &Tuning,
+    ) -> Self {
         let id = feed.entry.graph;
         let graph = &model[feed.entry.graph];
+        let has_state = has_resources(model, id);
         let fitted = |(key, view): (NodeKey, LayerView)| {
             let (dtype, _) = forms.get(&key)?.form.weights?;
-            let fits = key.0 == id && dtype != WeightType::Fp16 && view.columns() <= MOST_COLUMNS;
+            let fits = key.0 == id
+                && !has_state
+                && dtype != WeightType::Fp16
+                && view.columns() <= MOST_COLUMNS;
             (fits && view.is_affine(graph)).then_some((key, view, dtype))
         };
         let mut layers = Vec::from_iter(LayerView::all(model).filter_map(fitted));
@@ -62,7 +73,7 @@ impl Scope {
         };
         let pass = layers.iter().map(|(_, view, _)| view.macs(graph)).sum::<f64>()
             * candidates.len().min(MOST_SAMPLES) as f64;
-        let mut allowance = INT8_ALLOWANCE.max(INT8_SHARE * pass);
+        let mut allowance = tuning.int8_refit_allowance.max(tuning.int8_refit_share * pass);
         layers.sort_by(|a, b| cost(a).total_cmp(&cost(b)));
         layers.retain(|layer| {
             allowance -= cost(layer);
@@ -79,7 +90,12 @@ impl Scope {
                 rows(&view, dtype) as f64 * if is_static(&key) { share.min(1.0) } else { 1.0 };
             (key, Subsample { per_sample: (rows / samples.len() as f64).ceil().max(1.0) as usize })
         };
-        Self { layers: layers.into_iter().map(spread).collect(), feed: feed.clone(), samples }
+        Self {
+            layers: layers.into_iter().map(spread).collect(),
+            feed: feed.clone(),
+            samples,
+            has_state,
+        }
     }
 }
 
@@ -92,13 +108,19 @@ pub fn affordable(
     most: usize,
 ) -> Vec<usize> {
     let bytes = |(key, view): (NodeKey, LayerView)| {
-        let dtype = forms.get(&key).filter(|_| key.0 == id)?.form.compute.dtype();
+        let dtype = forms.get(&key)?.form.compute.dtype();
         dtype.bytes_for(&model[id][view.input].shape).ok()
     };
     // Something else is mostly alive beside a layer's input.
-    let cut = LayerView::all(model).filter_map(bytes).max().unwrap_or(0).saturating_mul(3) / 2;
+    let cut = LayerView::all(model)
+        .filter(|(key, _)| key.0 == id)
+        .filter_map(bytes)
+        .max()
+        .unwrap_or(0)
+        .saturating_mul(3)
+        / 2;
     let count = (ACTIVATION_BYTES / cut.max(1)).max(LEAST_SAMPLES).min(most);
-    spread(samples.len(), count).into_iter().map(|at| samples[at]).collect()
+    spread_over(samples, count)
 }
 
 /// The patches that estimate a layer's moments well enough, or as many as there are.

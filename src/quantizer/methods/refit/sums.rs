@@ -13,23 +13,56 @@ pub struct Sums {
     /// Of whole patches, and of outputs.
     inputs: Array1<f32>,
     outputs: Array1<f32>,
-    products: Products,
+    products: Layout,
 }
 
-enum Products {
+enum Layout {
     /// For each group, of inputs with inputs and of outputs with inputs.
     Grouped(Vec<[Array2<f32>; 2]>),
     /// For each tap and then the output, with each earlier tap, for all channels side by side.
     Depthwise(Array3<f32>),
 }
 
-/// The means for one group, which are zero unless the moments are centred.
-pub struct GroupMoments {
-    /// Only the lower triangle counts.
+/// The mean products of one group, about the means if those are given.
+pub struct Products {
+    /// Of inputs with inputs. Only the lower triangle counts.
     pub inputs: Array2<f32>,
+    /// Of outputs with inputs.
     pub cross: Array2<f32>,
-    pub input_means: Array1<f32>,
-    pub output_means: Array1<f32>,
+}
+
+/// The means of one group, which are zero unless its products are centred.
+pub struct Means {
+    pub inputs: Array1<f32>,
+    pub outputs: Array1<f32>,
+}
+
+/// The moments of all users of one weight. Each has its own bias, and so its own means.
+#[derive(Default)]
+pub struct PooledMoments {
+    pub count: usize,
+    /// For each group.
+    pub products: Vec<Products>,
+    /// For each user, and each group.
+    pub means: Vec<Vec<Means>>,
+}
+
+impl PooledMoments {
+    pub fn add(&mut self, sums: Sums, centred: bool) {
+        self.count += sums.count;
+        let share = sums.count as f32 / self.count as f32;
+        let (products, means) = sums.into_moments(centred);
+        self.means.push(means);
+        if self.products.is_empty() {
+            self.products = products;
+            return;
+        }
+        for (all, one) in self.products.iter_mut().zip(products) {
+            let blend = |all: &mut f32, one: &f32| *all += share * (one - *all);
+            all.inputs.zip_mut_with(&one.inputs, blend);
+            all.cross.zip_mut_with(&one.cross, blend);
+        }
+    }
 }
 
 impl Sums {
@@ -37,11 +70,11 @@ impl Sums {
         let columns = view.columns();
         let rows = if has_outputs { view.rows } else { 0 };
         let products = match view.depth == 1 && view.rows == view.groups {
-            true => Products::Depthwise(Array3::zeros((view.taps + 1, view.taps, view.groups))),
+            true => Layout::Depthwise(Array3::zeros((view.taps + 1, view.taps, view.groups))),
             false => {
                 let zeros =
                     |_| [columns, rows / view.groups].map(|rows| Array2::zeros((rows, columns)));
-                Products::Grouped((0..view.groups).map(zeros).collect())
+                Layout::Grouped((0..view.groups).map(zeros).collect())
             }
         };
         Self {
@@ -60,8 +93,8 @@ impl Sums {
         self.inputs += &patches.sum_axis(Axis(0));
         self.outputs += &outputs.sum_axis(Axis(0));
         match &mut self.products {
-            Products::Depthwise(sums) => add_depthwise(sums, patches, outputs),
-            Products::Grouped(sums) => {
+            Layout::Depthwise(sums) => add_depthwise(sums, patches, outputs),
+            Layout::Grouped(sums) => {
                 sums.par_iter_mut().enumerate().for_each(|(group, [inputs, cross])| {
                     let own = (groups > 1).then(|| {
                         let column = |at: usize| (at / depth * groups + group) * depth + at % depth;
@@ -82,11 +115,11 @@ impl Sums {
     }
 
     /// The moments of each group, about the means if `centred`.
-    pub fn into_moments(self, centred: bool) -> Vec<GroupMoments> {
+    fn into_moments(self, centred: bool) -> (Vec<Products>, Vec<Means>) {
         let LayerView { taps, depth, groups, .. } = self.view;
         let products = match self.products {
-            Products::Grouped(products) => products,
-            Products::Depthwise(sums) => {
+            Layout::Grouped(products) => products,
+            Layout::Depthwise(sums) => {
                 let end = taps + usize::from(!self.outputs.is_empty());
                 let of = |channel| {
                     [0..taps, taps..end].map(|rows| sums.slice(s![rows, .., channel]).to_owned())
@@ -107,9 +140,9 @@ impl Sums {
                     row.zip_mut_with(&input_means, |sum, other| *sum = *sum * share - mean * other);
                 }
             }
-            GroupMoments { inputs, cross, input_means, output_means }
+            (Products { inputs, cross }, Means { inputs: input_means, outputs: output_means })
         };
-        products.into_iter().enumerate().map(moments).collect()
+        products.into_iter().enumerate().map(moments).unzip()
     }
 }
 

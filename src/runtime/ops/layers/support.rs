@@ -1,6 +1,7 @@
 //! Which back ends compute each form of each layer correctly, and the version that it needs.
 
 use super::numerics::{bias, declared_bias_type, is_grouped};
+use crate::model::ir::Value;
 use crate::model::schema::{
     ActivationFunctionType as Activation, BatchMatMulOptions, FullyConnectedOptions,
     TensorType as Type,
@@ -34,7 +35,10 @@ pub fn has_int4_path(site: &Site) -> bool {
 
 pub fn dense(site: &Site, form: LayerForm) -> Backends {
     let activation = site.node.activation();
+    let has_shape = site.optional_input(0).is_none_or(Value::has_shape);
     match (form.compute, form.bits, form.granularity) {
+        // XNNPACK takes an input without a stored shape for a scalar, and fails to quantize that.
+        (Dynamic, ..) if !has_shape => Backends::NONE,
         (Dynamic, 4, Block(size)) => {
             let divides = weights_shape(site).last().is_some_and(|len| len.is_multiple_of(size));
             // The builtin kernel drops the activation. XNNPACK leaves it the blocks it cannot take.
@@ -52,8 +56,12 @@ pub fn dense(site: &Site, form: LayerForm) -> Backends {
     }
 }
 
-pub fn conv(_: &Site, form: LayerForm) -> Backends {
+pub fn conv(site: &Site, form: LayerForm) -> Backends {
+    let channels = site.optional_input(0).and_then(|input| input.shape.last());
+    let is_grouped = channels.is_some() && channels != weights_shape(site).last();
     match (form.compute, form.bits, form.granularity) {
+        // Only the per-channel hybrid kernel has groups.
+        (Dynamic, 8 | 4, Tensor) if is_grouped => Backends::XNNPACK,
         (_, _, Block(_)) => Backends::NONE,
         (Int8 | Int16, 8, _) => Backends::ALL,
         (Int8, 4, _) => Backends::CPU,

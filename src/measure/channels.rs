@@ -2,6 +2,7 @@
 
 use super::metrics::Deviation;
 use super::scores::{ChannelScore, Channels, SmallChannels};
+use super::slice::Slice;
 
 const WORST_LISTED: usize = 5;
 /// Channels this many times smaller than all the others are taken to be in another unit.
@@ -9,9 +10,11 @@ const UNIT_GAP: f32 = 10.0;
 /// Small channels that are rarer than one in this many are just nearly dead features.
 const RAREST_UNIT: usize = 32;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ByChannel {
     axis: usize,
+    /// The elements from one channel to the next.
+    stride: usize,
     deviations: Vec<Deviation>,
     ragged: bool,
 }
@@ -19,9 +22,10 @@ pub struct ByChannel {
 impl ByChannel {
     /// Channels are on the last axis, or on the second if that is the shortest, as in NCHW.
     pub fn measure(shape: &[usize], reference: &[f32], candidate: &[f32]) -> Self {
+        if reference.is_empty() || shape.is_empty() {
+            return Self::default();
+        }
         let axis = match shape {
-            _ if reference.is_empty() => return Self::default(),
-            [] => return Self::default(),
             [_, second @ (2..), rest @ ..] if rest.iter().all(|axis| axis > second) => 1,
             _ => shape.len() - 1,
         };
@@ -37,46 +41,55 @@ impl ByChannel {
                 runs.for_each(|(channel, (want, got))| *channel += Deviation::between(want, got));
             }
         }
-        Self { axis, deviations, ragged: false }
+        Self { axis, stride: run, deviations, ragged: false }
     }
 
-    pub fn add(&mut self, sample: Self) {
+    pub fn add(&mut self, sample: &Self) {
         if self.deviations.is_empty() {
-            *self = sample;
+            self.clone_from(sample);
         } else if !sample.deviations.is_empty() {
             self.ragged |=
                 (self.axis, self.deviations.len()) != (sample.axis, sample.deviations.len());
-            self.deviations.iter_mut().zip(sample.deviations).for_each(|(all, one)| *all += one);
+            self.deviations.iter_mut().zip(&sample.deviations).for_each(|(all, &one)| *all += one);
         }
+    }
+
+    pub fn within(&self, indices: &[usize]) -> Deviation {
+        indices.iter().filter_map(|&index| self.deviations.get(index)).copied().sum()
+    }
+
+    pub fn slice(&self, indices: &[usize]) -> Slice {
+        Slice::new(self.deviations.len(), self.stride, indices.iter().copied())
+    }
+
+    /// The channels that have any signal. None if there are not several, alike in every sample.
+    fn live(&self) -> Option<Vec<usize>> {
+        let all = 0..self.deviations.len();
+        (!self.ragged && all.len() > 1)
+            .then(|| all.filter(|&index| self.deviations[index].signal > 0.0).collect())
+    }
+
+    /// The channels below the first wide gap in magnitude. An output within ±1 has one unit: its
+    /// small channels are rare classes.
+    pub fn small(&self) -> Option<SmallChannels> {
+        let peak = |index: usize| self.deviations[index].peak;
+        let mut by_peak = self.live()?;
+        by_peak.sort_by(|&a, &b| peak(b).total_cmp(&peak(a)));
+        let gap = by_peak.windows(2).position(|pair| peak(pair[0]) >= UNIT_GAP * peak(pair[1]))?;
+        let mut indices = by_peak[gap + 1..].to_vec();
+        indices.sort_unstable();
+        let is_unit = peak(by_peak[0]) > 1.0 && indices.len() * RAREST_UNIT >= by_peak.len();
+        is_unit.then(|| SmallChannels { sqnr_db: self.within(&indices).sqnr_db(), indices })
     }
 
     pub fn finish(&self) -> Option<Channels> {
-        if self.ragged || self.deviations.len() < 2 {
-            return None;
-        }
-        let mut live: Vec<_> =
-            self.deviations.iter().copied().enumerate().filter(|(_, d)| d.signal > 0.0).collect();
-        live.sort_by(|(_, a), (_, b)| b.peak.total_cmp(&a.peak));
-        let small = small_channels(&live);
-        live.sort_by(|(_, a), (_, b)| a.sqnr_db().total_cmp(&b.sqnr_db()));
-        let score = |&(index, d): &(usize, Deviation)| ChannelScore { index, sqnr_db: d.sqnr_db() };
-        let worst = live.iter().take(WORST_LISTED).map(score).collect();
-        Some(Channels { axis: self.axis, count: self.deviations.len(), worst, small })
+        let score =
+            |index: usize| ChannelScore { index, sqnr_db: self.deviations[index].sqnr_db() };
+        let mut worst = Vec::from_iter(self.live()?.into_iter().map(score));
+        worst.sort_by(|a, b| a.sqnr_db.total_cmp(&b.sqnr_db));
+        worst.truncate(WORST_LISTED);
+        Some(Channels { axis: self.axis, count: self.deviations.len(), worst, small: self.small() })
     }
-}
-
-/// The channels below the first wide gap in magnitude, given all from the largest down. An output
-/// within ±1 has one unit: its small channels are rare classes.
-fn small_channels(by_peak: &[(usize, Deviation)]) -> Option<SmallChannels> {
-    let gap = by_peak.windows(2).position(|pair| pair[0].1.peak >= UNIT_GAP * pair[1].1.peak)?;
-    let small = &by_peak[gap + 1..];
-    (by_peak[0].1.peak > 1.0 && small.len() * RAREST_UNIT >= by_peak.len()).then(|| {
-        let mut total = Deviation::default();
-        small.iter().for_each(|&(_, deviation)| total += deviation);
-        let mut indices: Vec<_> = small.iter().map(|&(index, _)| index).collect();
-        indices.sort_unstable();
-        SmallChannels { indices, sqnr_db: total.sqnr_db() }
-    })
 }
 
 #[cfg(test)]

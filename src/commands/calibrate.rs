@@ -1,5 +1,6 @@
 //! Calibration as a job of its own, and the use of what it saved.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::io::Write;
@@ -7,16 +8,18 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use super::distinct::distinct_groups;
 use crate::commands::recipe::calibration_ranges;
 use crate::data::Data;
+use crate::data::feed::Feed;
 use crate::model::ir::Model;
 use crate::model::tensor::{Store, map_file};
 use crate::quantizer::calibrate::file::{StatisticsFile, fingerprint};
 use crate::quantizer::calibrate::{Calibrator, Profile, Request, Statistics};
-use crate::quantizer::rewrite::{Simplification, legalize, runnable, simplify};
+use crate::quantizer::rewrite::{Simplification, legalize, simplify};
 use crate::runtime::target::TargetProfile;
 use crate::support::error::{Context, Result, ensure};
-use crate::support::output::write_atomically;
+use crate::support::output::{check_output_path, write_atomically};
 use crate::support::progress::Progress;
 use crate::tflite::ModelFile;
 
@@ -32,6 +35,9 @@ pub struct Calibration {
     pub notices: Vec<String>,
     #[serde(skip)]
     file: StatisticsFile,
+    /// The files that were read.
+    #[serde(skip)]
+    inputs: Vec<PathBuf>,
 }
 
 /// Streams samples through a float model, for [`Options::statistics`](crate::Options::statistics).
@@ -49,20 +55,30 @@ pub fn calibrate(file: &ModelFile, data: &Data, progress: &dyn Progress) -> Resu
         &Store::default(),
     )?;
     legalize(&mut model, TargetProfile::STRICTEST, true)?;
-    let mut notices = Vec::new();
-    let mut warnings = Vec::new();
-    let feeds = Vec::from_iter(feeds.iter().map(|feed| feed.screened(&mut notices, &mut warnings)));
-    let samples = feeds.iter().map(|feed| feed.len()).sum();
     let mut calibrator =
-        Calibrator::new(&runnable(&model), Request { histograms: true, ..Request::default() });
-    progress.begin("Calibrating", samples);
+        Calibrator::new(&model, Request { histograms: true, ..Request::default() });
+    let mut notices = Vec::new();
+    let mut samples = 0;
+    let mut distinct = 0;
+    progress.begin("Calibrating", feeds.iter().map(Feed::len).sum());
     for feed in &feeds {
-        calibrator.run(feed, &Vec::from_iter(0..feed.len()), &[], progress)?;
+        notices.extend_from_slice(feed.notices());
+        let (feed, outliers) = feed.with_loud_marked();
+        let strays = feed.strays(&outliers);
+        let outcome = if strays.is_empty() { "" } else { "; calibrating without" };
+        notices.extend(outliers.iter().map(|found| format!("{}{outcome}", found.finding)));
+        let kept =
+            Vec::from_iter((0..feed.len()).filter(|index| strays.binary_search(index).is_err()));
+        calibrator.run(&feed, &kept, &[], progress)?;
+        samples += kept.len();
+        distinct += distinct_groups(&model, &feed, &kept)?.len();
     }
-    notices.extend(warnings);
+    let mut inputs = data.files()?;
+    inputs.extend(file.path().map(Path::to_owned));
     let statistics = calibrator.statistics;
-    let file = StatisticsFile::new(fingerprint(file.bytes()), &model, &statistics, samples);
-    Ok(Calibration { samples, tensors: statistics.len(), notices, file })
+    let file =
+        StatisticsFile::new(fingerprint(file.bytes()), &model, &statistics, samples, distinct);
+    Ok(Calibration { samples, tensors: statistics.len(), notices, file, inputs })
 }
 
 impl Calibration {
@@ -70,8 +86,9 @@ impl Calibration {
     ///
     /// # Errors
     ///
-    /// If it cannot be written.
+    /// If it cannot be written, or would replace a file that was read.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        check_output_path(&path, &self.inputs)?;
         write_atomically(path, |file| file.write_all(&serde_json::to_vec(&self.file)?))
     }
 }
@@ -82,21 +99,35 @@ impl Display for Calibration {
     }
 }
 
+/// Several files of statistics, merged.
+#[derive(Default)]
+pub(super) struct SavedStatistics {
+    pub statistics: Statistics,
+    /// The samples behind them, and the distinct ones among those. Zero if no file says.
+    pub samples: usize,
+    pub distinct: usize,
+}
+
 /// Merges saved statistics, ours or litert-quantizer's, for `model`, which was imported from `bytes`.
-pub fn load(paths: &[PathBuf], model: &Model, bytes: &[u8]) -> Result<Statistics> {
-    let mut statistics = Statistics::new();
-    let fingerprint = fingerprint(bytes);
+pub(super) fn load(paths: &[PathBuf], model: &Model, bytes: &[u8]) -> Result<SavedStatistics> {
+    let mut saved = SavedStatistics::default();
+    let fingerprint = LazyCell::new(|| fingerprint(bytes));
     for path in paths {
         let json = map_file(path)?;
         let merged = match StatisticsFile::parse(&json) {
-            Ok(Some(file)) => file.merge_into(&mut statistics, model, &fingerprint),
-            Ok(None) => merge_ranges(&mut statistics, model, &json),
+            Ok(Some(file)) => {
+                saved.samples = saved.samples.saturating_add(file.samples);
+                saved.distinct =
+                    saved.distinct.saturating_add(file.distinct.unwrap_or(file.samples));
+                file.merge_into(&mut saved.statistics, model, &fingerprint)
+            }
+            Ok(None) => merge_ranges(&mut saved.statistics, model, &json),
             // Python writes numbers that are not JSON.
-            Err(error) => merge_ranges(&mut statistics, model, &json).map_err(|_| error),
+            Err(error) => merge_ranges(&mut saved.statistics, model, &json).map_err(|_| error),
         };
         merged.at(|| path.display())?;
     }
-    Ok(statistics)
+    Ok(saved)
 }
 
 fn merge_ranges(statistics: &mut Statistics, model: &Model, json: &[u8]) -> Result<()> {

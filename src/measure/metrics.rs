@@ -2,7 +2,10 @@
 //!
 //! Sums are in `f64`, over a fixed number of lanes, so they are the same on every CPU.
 
+use std::iter::Sum;
 use std::ops::AddAssign;
+
+use super::slice::Slice;
 
 use crate::model::numeric::decibels;
 use crate::runtime::kernels::simd::vectorized;
@@ -26,8 +29,8 @@ pub struct Deviation {
 }
 
 impl Deviation {
-    /// Infinities and NaNs count for nothing where both sides have the same, and otherwise as an
-    /// infinite error.
+    /// An infinity counts for nothing where both sides have the same. Otherwise it is an infinite
+    /// error, as any NaN is.
     pub fn between(reference: &[f32], candidate: &[f32]) -> Self {
         let fast = vectorized(
             #[inline(always)]
@@ -82,7 +85,7 @@ impl Deviation {
                 largest_error: (want - got).abs(),
                 peak: want.abs(),
             };
-        } else if want != got && !(want.is_nan() && got.is_nan()) {
+        } else if want != got {
             self.noise = f64::INFINITY;
             self.largest_error = f32::INFINITY;
         }
@@ -94,10 +97,13 @@ impl Deviation {
 
     pub fn cosine(&self) -> f64 {
         let dot = (self.signal + self.energy - self.noise) / 2.0;
-        match dot / (self.signal * self.energy).sqrt() {
-            _ if self.noise == 0.0 => 1.0,
-            cosine if cosine.is_finite() => cosine.clamp(-1.0, 1.0),
-            _ => 0.0,
+        let cosine = dot / (self.signal * self.energy).sqrt();
+        if self.noise == 0.0 {
+            1.0
+        } else if cosine.is_finite() {
+            cosine.clamp(-1.0, 1.0)
+        } else {
+            0.0
         }
     }
 }
@@ -110,6 +116,16 @@ impl AddAssign for Deviation {
         self.energy += other.energy;
         self.largest_error = self.largest_error.max(other.largest_error);
         self.peak = self.peak.max(other.peak);
+    }
+}
+
+impl Sum for Deviation {
+    fn sum<I: Iterator<Item = Self>>(deviations: I) -> Self {
+        let mut total = Self::default();
+        for deviation in deviations {
+            total += deviation;
+        }
+        total
     }
 }
 
@@ -134,11 +150,21 @@ impl SampleMean {
         );
     }
 
-    /// What is left of `energy`, that of all the samples, without their mean. None if the samples
-    /// differ in shape, or do not differ at all.
-    pub fn centered(&self, energy: f64) -> Option<f64> {
-        let squares = self.sums.iter().map(|sum| sum * sum).filter(|square| square.is_finite());
-        let rest = energy - squares.sum::<f64>() / self.samples as f64;
+    pub fn is_empty(&self) -> bool {
+        self.samples == 0
+    }
+
+    /// What is left of `energy`, that of all the samples or of a slice of them, without their mean.
+    /// None if the samples differ in shape, or do not differ at all.
+    pub fn centred(&self, energy: f64, slice: Option<&Slice>) -> Option<f64> {
+        let squares = |sums: &[f64]| {
+            sums.iter().map(|sum| sum * sum).filter(|square| square.is_finite()).sum::<f64>()
+        };
+        let of_mean = match slice {
+            Some(slice) => slice.runs(self.sums.len()).map(|run| squares(&self.sums[run])).sum(),
+            None => squares(&self.sums),
+        };
+        let rest = energy - of_mean / self.samples as f64;
         (!self.ragged && self.samples > 1 && rest > 1e-12 * energy).then_some(rest)
     }
 }
@@ -182,6 +208,23 @@ fn maximum(row: &[f32]) -> f32 {
 pub fn argmax(row: &[f32]) -> usize {
     let largest = maximum(row);
     row.iter().position(|&x| x == largest).unwrap_or_default()
+}
+
+/// The positions of the largest value and of the next, if there are two.
+pub fn best_two(row: &[f32]) -> Option<[usize; 2]> {
+    let best = argmax(row);
+    let second =
+        (0..row.len()).filter(|&at| at != best).max_by(|&a, &b| row[a].total_cmp(&row[b]))?;
+    Some([best, second])
+}
+
+/// The squared error of a row of `width` probabilities whose best two are close, given the error in
+/// the gap between their logits.
+pub fn close_call_noise(gap_error: f64, width: usize) -> f64 {
+    /// The mean squared slope of a sigmoid over probabilities from 0 to 1.
+    const SQUARED_SLOPE: f64 = 1.0 / 30.0;
+    let moved = width.min(2) as f64;
+    moved * (SQUARED_SLOPE * gap_error * gap_error).min(0.25)
 }
 
 pub fn is_distribution(row: &[f32]) -> bool {
@@ -236,13 +279,14 @@ mod tests {
         assert_eq!(Deviation::between(&reference, &reference).sqnr_db(), 99.0);
         assert_eq!(Deviation::between(&reference, &[1.0; 9]).sqnr_db(), -99.0);
         assert_eq!(Deviation::between(&[1.0; 9], &[f32::NAN; 9]).sqnr_db(), -99.0);
+        assert_eq!(Deviation::between(&[f32::NAN; 9], &[f32::NAN; 9]).sqnr_db(), -99.0);
     }
 
     #[test]
     fn the_mean_over_samples_is_removed() {
         let mut mean = SampleMean::default();
         [[9.0, 1.0], [11.0, 1.0]].iter().for_each(|sample| mean.push(sample));
-        assert_eq!(mean.centered(81.0 + 121.0 + 2.0), Some(2.0));
+        assert_eq!(mean.centred(81.0 + 121.0 + 2.0, None), Some(2.0));
     }
 
     #[test]
