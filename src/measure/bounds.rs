@@ -15,7 +15,9 @@ const Z: f64 = 1.28;
 const Z_AFTER_SEARCH: f64 = 1.5;
 /// The largest errors, from which the tail is extrapolated.
 const TAIL_SAMPLES: usize = 8;
-/// The unseen sample has at most this many times the worst error seen.
+/// The unseen sample has at least this many times the worst error seen, as it may leave the ranges
+/// where none of the others did.
+const LEAST_GROWTH: f64 = 2.0;
 const MOST_GROWTH: f64 = 4.0;
 
 /// The signal and noise of one sample.
@@ -33,7 +35,7 @@ impl From<Deviation> for Energies {
 
 /// The least SQNR to expect on other samples like these. None if they are too few to tell.
 ///
-/// `close_call` is the noise of a sample whose probabilities are not saturated, or zero.
+/// `close_call` is the noise that the worst logits would give if they were not saturated, or zero.
 pub fn least_sqnr_db(samples: &[Energies], close_call: f64) -> Option<f64> {
     if samples.len() < 2 {
         return None;
@@ -75,8 +77,9 @@ fn beyond_the_worst(samples: &[Energies]) -> f64 {
     noises.sort_by(|a, b| b.total_cmp(a));
     let tail = (noises.len() / 4).clamp(1, TAIL_SAMPLES);
     let excess: f64 = noises[..tail].iter().map(|noise| (noise / noises[tail]).ln()).sum();
-    // `min` also takes the limit in place of the NaN that errors of zero give.
-    noises[0] * (excess / tail as f64).exp().min(MOST_GROWTH)
+    // Errors of zero give NaN, for which `min` takes the limit.
+    let growth = (excess / tail as f64).exp().min(MOST_GROWTH);
+    noises[0] * growth.max(LEAST_GROWTH)
 }
 
 /// The quantile of Student's t that matches the normal one `z`, by Fisher's expansion.

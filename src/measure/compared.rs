@@ -94,12 +94,14 @@ pub fn find(model: &Model, entry: &Entry) -> (Vec<Compared>, Vec<Unmeasured>) {
     (compared, unmeasured)
 }
 
-/// The choices that no layer follows, and all that depends on them.
+/// The choices that an output follows and no layer does, and all that depends on them.
 fn final_choices(graph: &Graph) -> Cut {
     let mut feeds_layer = vec![false; graph.value_count()];
     let mut feeds_real = vec![false; graph.value_count()];
+    let mut feeds_output = vec![false; graph.value_count()];
     for &output in &graph.outputs {
         feeds_real[output.index()] = graph[output].is_real();
+        feeds_output[output.index()] = true;
     }
     let mut is_choice = vec![false; graph.node_count()];
     for (at, node) in graph.nodes().rev() {
@@ -109,15 +111,18 @@ fn final_choices(graph: &Graph) -> Cut {
             descriptor.is_some_and(|known| known.layer.is_some()) || is_control_flow(node);
         let before_layer = is_layer || any_output(&feeds_layer);
         let before_real = any_output(&feeds_real);
+        let before_output = any_output(&feeds_output);
         let discretizes = !before_real
             && descriptor.is_some()
             && node.code != Op::SHAPE
             && node.operands().any(|input| graph[input].is_real())
             && !node.outputs.iter().any(|&output| graph[output].is_real());
-        is_choice[at.index()] = !before_layer && (discretizes || ops::is(node, Class::CHOOSES));
+        is_choice[at.index()] =
+            before_output && !before_layer && (discretizes || ops::is(node, Class::CHOOSES));
         for input in node.operands() {
             feeds_layer[input.index()] |= before_layer;
             feeds_real[input.index()] |= before_real;
+            feeds_output[input.index()] |= before_output;
         }
     }
     Cut::new(graph, |at| is_choice[at.index()])

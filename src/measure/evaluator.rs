@@ -219,7 +219,8 @@ impl Evaluation {
                         energies.push(Energies::from(deviation));
                     }
                 }
-                let close_call = scorer.total().close_call.get().unwrap_or(0.0);
+                let close_calls = samples.iter().filter_map(|tally| tally.close_call.get());
+                let close_call = close_calls.fold(0.0, f64::max);
                 self.estimates.push(Estimate {
                     set: position,
                     value,

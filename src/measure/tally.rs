@@ -200,7 +200,7 @@ impl Tally {
         self.agreement += sample.agreement;
         self.divergence += sample.divergence;
         self.logit_divergence += sample.logit_divergence;
-        self.close_call += sample.close_call;
+
         self.token_loss[0] += sample.token_loss[0];
         self.token_loss[1] += sample.token_loss[1];
         self.labels += sample.labels;

@@ -68,7 +68,7 @@ tuning! {
     /// range shrinks below this share.
     input_shrinkage: f32 = 0.8;
     /// Clipping scores moves at most `exp(-this)` of a softmax row's probability, in the worst row.
-    softmax_margin: f32 = 4.5;
+    softmax_margin: f32 = 7.0;
     /// The rows without which it is not known where a softmax is decided.
     softmax_rows: f64 = 64.0;
     /// int16 has steps to spare for values that calibration did not see.

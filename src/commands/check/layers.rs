@@ -146,7 +146,7 @@ impl<'a> Finder<'a> {
             let alike = readers.filter(|reader| reader.code == node.code);
             let mut outputs = alike.filter_map(|r| r.outputs.get(position).copied()).filter(fits);
             let renumbered = outputs.clone().find(|&id| stem(&self.graph[id]) == stem(value));
-            renumbered.or_else(|| outputs.next().filter(|_| !self.keeps_names))
+            if self.keeps_names { renumbered } else { renumbered.or_else(|| outputs.next()) }
         };
         let found = by_name.or_else(by_place)?;
         self.taken.insert(found);

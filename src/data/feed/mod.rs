@@ -1,6 +1,6 @@
 //! Joins data to a model: the samples of each entry, in the form that its graph takes.
 //!
-//! Inputs are matched by name, never by accident of order. What stored numbers mean, real values
+//! Files are matched to inputs by name. What stored numbers mean, real values
 //! or codes, is settled by the first model, so that a second one is given the same real values.
 
 mod matching;

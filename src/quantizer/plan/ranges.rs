@@ -283,9 +283,11 @@ mod tests {
 
     #[test]
     fn a_long_tail_gets_room_and_a_limit_gets_none() {
+        let rule = RangeRule { distinct: 5.0, ..RangeRule::TRUSTING };
+        let end = |profile: &Profile| rule.range(profile, &[], Range::ALL, &Tuning::default()).max;
         let tailed = profile(30);
-        assert!(end(&tailed, None) > 1.05 * tailed.range().max);
+        assert!(end(&tailed) > 1.2 * tailed.range().max);
         let saturated = Profile::of_samples((0..90).map(|row| (row as f32 / 60.0).min(1.0)));
-        assert_eq!(end(&saturated, None), 1.0);
+        assert_eq!(end(&saturated), 1.0);
     }
 }

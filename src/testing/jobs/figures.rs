@@ -55,12 +55,15 @@ fn a_budget_looks_at_all_that_a_gate_does() {
     for (case, hidden) in [(boxes_and_scores(), "y0, part 2"), (mixed_units, "y0, channels 1 to 2")]
     {
         let ruined = case.quantize(&integer_only()).quantized.to_file();
-        let missed = case.check(&ruined, &gated(Some(20.0), None));
+        let gate = gated(Some(20.0), None);
+        let missed = check(&case.file, &ruined, &case.data(2, 200), &gate, &()).unwrap();
+
         assert!(missed.sqnr_db > 20.0, "{missed}");
         assert!(missed.missed().any(|gate| gate.subject == hidden), "{missed}");
         let met = case.quantize(&min_sqnr(20.0));
         assert!(stated(&met).contains(&hidden.to_owned()));
-        assert!(case.check(&met.quantized.to_file(), &gated(Some(20.0), None)).passed);
+        let found = check(&case.file, &met.quantized.to_file(), &case.data(2, 200), &gate, &());
+        assert!(found.unwrap().passed);
         let coarse = Options { io: "int8".parse().ok(), integer_only: true, ..min_sqnr(20.0) };
         case.refuses(&case.data(1, 64), &coarse, hidden);
     }
@@ -95,13 +98,11 @@ fn an_output_behind_an_unknown_operator_gets_no_figure_and_keeps_its_bits() {
     case.refuses(&case.data(1, 64), &min_sqnr(10.0), "`y0` cannot be measured");
     let most = case.quantize(&auto()).quantized.summary.bytes.0 - 3000;
     let small = case.quantize(&Options { max_size: Some(ByteSize(most)), ..auto() });
-    assert_eq!(
-        small.types(Op::FULLY_CONNECTED, 1),
-        [T::INT8, T::INT8, T::INT4],
-        "{}\n{}",
-        small.quantized.summary,
-        small.model
-    );
+    let stored = small.model.graphs[0].values().map(|(_, value)| value);
+    let weights = stored.filter(|value| value.is_constant() && value.shape.len() == 2);
+    let mut types = Vec::from_iter(weights.map(|value| (value.shape[0], value.dtype)));
+    types.sort_by_key(|&(rows, _)| rows);
+    assert_eq!(types, [(64, T::INT8), (96, T::INT8), (128, T::INT4)]);
 }
 
 #[test]

@@ -175,7 +175,6 @@ fn the_summary_agrees_with_check_against_the_original() {
         let stated = &written.quantized.summary.measurement.as_ref().unwrap().outputs;
         // The report holds a check of the two files on the held-back samples.
         let Some(same_samples) = written.quantized.report(&()).unwrap().check else {
-            eprintln!("SEED {seed} {}", written.quantized.summary);
             assert!(stated.is_empty(), "seed {seed}: {stated:?}");
             continue;
         };
