@@ -72,7 +72,7 @@ pub(crate) fn three_digits(count: u64) -> String {
     let mut prefix = ' ';
     for larger in "kMGTPE".chars() {
         if number >= 999.5 {
-            number = number / 1000.0;
+            number /= 1000.0;
             prefix = larger;
         }
     }

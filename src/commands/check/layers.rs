@@ -51,7 +51,7 @@ impl<'a> Pairing<'a> {
         let graph = candidate.1;
         let mut finder = Finder::new(reference.1, candidate.1);
         let mut counterparts: HashMap<_, _> = inputs.collect();
-        let mut layers: _ = Vec::new();
+        let mut layers = Vec::new();
         for (id, node) in graph.nodes() {
             let source = node.operands().find_map(|operand| counterparts.get(&operand).copied());
             for (position, &output) in node.outputs.iter().enumerate() {

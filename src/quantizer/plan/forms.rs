@@ -370,7 +370,7 @@ impl<'a> Planner<'a> {
             };
             let cost = weight_bytes(view, form) as f64 - weight_bytes(view, choice.form) as f64;
             if cost <= allowance {
-                allowance = allowance - cost.max(0.0);
+                allowance -= cost.max(0.0);
                 choice.form = form;
             }
         }

@@ -93,7 +93,7 @@ impl PromotionOrder {
                 let step = promoter.raise(source);
                 if allowed(&step, noise, spare) {
                     noise = (noise - step.gain).max(0.0);
-                    spare = spare - step.bytes;
+                    spare -= step.bytes;
                     promoter.forms.extend(step.changes.iter().copied());
                     order.steps.push(step.changes);
                     order.noise.push(noise);

@@ -86,8 +86,8 @@ pub fn inverse_sqrt(mut x: u64, gain: i32) -> Multiplier {
     }
     let mut exponent = -11;
     while x >= 1 << 29 {
-        x = x / 4;
-        exponent = exponent - 1;
+        x /= 4;
+        exponent -= 1;
     }
     let pairs = ((x as u32).leading_zeros() - 1) / 2 - 1;
     exponent += pairs as i32;

@@ -35,7 +35,7 @@ impl Fourier {
                 for ((even, odd), root) in evens.iter_mut().zip(odds).zip(roots) {
                     let turned = *odd * root;
                     *odd = *even - turned;
-                    *even = *even + turned;
+                    *even += turned;
                 }
             }
         }

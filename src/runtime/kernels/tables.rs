@@ -81,8 +81,8 @@ impl Sigmoid {
         let mut multiplier = f64::from(input_scale) * 12288.0;
         let mut shift = 0;
         while multiplier <= 16383.5 && shift <= 30 {
-            multiplier = multiplier * 2.0;
-            shift = shift + 1;
+            multiplier *= 2.0;
+            shift += 1;
         }
         Self { multiplier: (multiplier as i32).into(), shift }
     }

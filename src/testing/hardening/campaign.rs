@@ -48,7 +48,7 @@ fn mutants_are_run_or_refused() {
         std::fs::write(&path, bytes).unwrap();
         println!("mutant {index} of {name}, saved as {}: {symptom}", path.display());
         rest.start = index + 1;
-        findings = findings + 1;
+        findings += 1;
     }
     println!("of the mutants {mutants:?}, {ran} ran and {findings} were neither run nor refused");
     assert_eq!(findings, 0);

@@ -39,7 +39,7 @@ impl<A: Arithmetic> Conv<A> {
         // Zero weights fill the last word of each segment.
         let mut spaced;
         let mut weights = weights.view();
-        if segments > 1 && length % A::STEP != 0 {
+        if segments > 1 && !length.is_multiple_of(A::STEP) {
             spaced = ndarray::Array2::from_elem(
                 (weights.ncols(), segments * steps * A::STEP),
                 bytemuck::Zeroable::zeroed(),

@@ -92,7 +92,7 @@ fn float_range([start, limit, step]: [f32; 3], pool: &mut Pool) -> Result<Tensor
     let mut next = start;
     for value in output.cast_mut::<f32>() {
         *value = next;
-        next = next + step;
+        next += step;
     }
     Ok(output)
 }
