@@ -32,6 +32,7 @@ JOBS = {
 RULES = {
     "clip_weight": ("1e6", "strict"),
     "unseen_weight": ("0", "one"),
+    "most_room": ("0", "one"),
     "wary_factor": ("1", "one"),
     "scarce_samples": ("0", "few"),
     "input_shrinkage": ("2", "strict"),
