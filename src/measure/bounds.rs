@@ -7,6 +7,8 @@
 use super::metrics::Deviation;
 use crate::model::numeric::decibels;
 
+/// Stands in for a bound that too few samples cannot give: decibels are held within ±99.
+pub const NO_BOUND_DB: f64 = -99.0;
 /// The share of bounds that may fail.
 const RISK: f64 = 0.1;
 /// Standard errors for that risk.

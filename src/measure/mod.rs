@@ -17,6 +17,7 @@ mod scores;
 mod slice;
 mod tally;
 
+pub use bounds::NO_BOUND_DB;
 pub use compared::{Role, Unmeasured};
 pub use evaluator::{Estimate, Evaluation, Evaluator};
 pub use figure::{CENTRED_FLOOR_DB, FLOOR_DB, Figure, Region};

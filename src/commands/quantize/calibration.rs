@@ -11,7 +11,7 @@ use crate::model::schema::TensorType;
 use crate::quantizer::calibrate::{Calibrator, Request, Statistics};
 use crate::quantizer::methods::refit::{RefitData, Scope};
 use crate::quantizer::plan::{
-    CalibratedModel, Forms, KnownRanges, Mode, Planner, Policy, Promotions,
+    CalibratedModel, Forms, KnownRanges, Mode, Planner, Policy, Promotions, has_integers,
 };
 use crate::quantizer::request::{Io, RangeMethod};
 use crate::runtime::ops::LayerView;
@@ -63,8 +63,7 @@ pub fn calibrate(
 }
 
 fn needs_ranges(forms: &Forms, policy: &Policy) -> bool {
-    policy.io != Io::both(TensorType::FLOAT32)
-        || forms.values().any(|choice| choice.form.compute.is_integer())
+    policy.io != Io::both(TensorType::FLOAT32) || has_integers(forms)
 }
 
 /// A sketch covers only the inputs of layers, on a few samples.

@@ -10,9 +10,11 @@ use crate::commands::inspect::{Breach, breaches};
 use crate::data::feed::Feed;
 use crate::measure::{Evaluator, Unmeasured, samples_to_show_drop};
 use crate::model::ir::Model;
-use crate::quantizer::plan::{CalibratedModel, Forms, Policy, Promotions, Reason};
+use crate::quantizer::plan::{
+    CalibratedModel, Forms, Policy, Promotions, Reason, has_blocks, has_integers,
+};
 use crate::quantizer::search::{Budget, Candidate, Demand};
-use crate::runtime::ops::{self, Effect, Granularity};
+use crate::runtime::ops::{self, Effect};
 use crate::runtime::target::{Backends, TargetProfile};
 use crate::support::error::{Error, ErrorKind, Result, ensure, invalid, unsupported};
 use crate::support::size::ByteSize;
@@ -202,8 +204,7 @@ pub fn check_contract(
     target: &TargetProfile,
 ) -> Result<Vec<String>> {
     let mut needed = target.kernels | target.accelerator;
-    if forms.values().any(|choice| matches!(choice.form.weights, Some((_, Granularity::Block(_)))))
-    {
+    if has_blocks(forms) {
         // The summary says so.
         needed.remove(Backends::REFERENCE);
     }
@@ -249,11 +250,10 @@ pub fn check_contract(
 pub fn check_plan(model: &Model, policy: &Policy, forms: &Forms) -> Result<()> {
     let is_integer_only = policy.mode.is_integer_only();
     let lacks_samples = forms.values().any(|choice| choice.reason == Some(Reason::NoSamples));
-    let has_integers = forms.values().any(|choice| choice.form.compute.is_integer());
     let wants_integers = policy.mode.is_static()
         || policy.fixed.values().any(|choice| choice.form.compute.is_integer());
     ensure!(
-        !(wants_integers && lacks_samples) || (has_integers && !is_integer_only),
+        !(wants_integers && lacks_samples) || (has_integers(forms) && !is_integer_only),
         "integer activations need ranges: give --calibration samples or --statistics"
     );
     if !is_integer_only {

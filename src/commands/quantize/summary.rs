@@ -7,18 +7,15 @@ use serde::Serialize;
 
 use crate::commands::report::FloatOperator;
 use crate::data::feed::{Feed, qualified_name};
-use crate::measure::{Estimate, Evaluation, Role, Unmeasured};
+use crate::measure::{Estimate, Evaluation, NO_BOUND_DB, Role, Unmeasured};
 use crate::model::ir::Model;
 use crate::quantizer::methods::MethodReport;
-use crate::quantizer::plan::Reason;
+use crate::quantizer::plan::{Reason, has_blocks};
 use crate::quantizer::search::Candidate;
 use crate::runtime::ops::{Compute, Form, Granularity};
 use crate::support::error::Printable;
 use crate::support::size::ByteSize;
 use crate::support::table::shortened;
-
-/// The lower bound that says nothing: decibels are held within ±99.
-const NO_BOUND_DB: f64 = -99.0;
 
 /// The size, forms and measured error of a quantized model.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -109,10 +106,7 @@ impl Summary {
                 });
             }
         }
-        if forms
-            .values()
-            .any(|choice| matches!(choice.form.weights, Some((_, Granularity::Block(_)))))
-        {
+        if has_blocks(forms) {
             summary.notices.push("blockwise layers run on XNNPACK and LiteRT's builtin kernels; its reference kernels compute them wrongly".to_owned());
         }
         if forms.values().any(|choice| choice.reason == Some(Reason::NotReached)) {

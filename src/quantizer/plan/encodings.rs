@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::pins::{constant_range, pin};
 use super::ties::{End, tied_ranges};
-use super::{CalibratedModel, Forms, Policy, RangeRule, Sensitivity};
+use super::{CalibratedModel, Forms, Policy, RangeRule, Sensitivity, has_integers};
 use crate::model::ir::{Graph, GraphId, Links, Node, NodeId, NodeKey, ValueId, ValueKey};
 use crate::model::numeric::{Affine, Codes, Range};
 use crate::model::schema::{BuiltinOperator as Op, SoftmaxOptions, TensorType};
@@ -80,9 +80,8 @@ impl Encodings {
     pub fn new(calibrated: &CalibratedModel, policy: &Policy, forms: &Forms) -> Result<Self> {
         let CalibratedModel { model, statistics, rule, .. } = calibrated;
         let unneeded = Sensitivity::default();
-        let has_integers = forms.values().any(|choice| choice.form.compute.is_integer());
         let sensitivity =
-            if has_integers { calibrated.sensitivity(&policy.tuning)? } else { &unneeded };
+            if has_integers(forms) { calibrated.sensitivity(&policy.tuning)? } else { &unneeded };
         let mut encodings = Self::default();
         // State that is clipped stays wrong, so it gets room and is never cut.
         let unclipped = RangeRule { clips: false, ..*rule };

@@ -29,6 +29,16 @@ impl Choice {
 }
 
 pub type Forms = BTreeMap<NodeKey, Choice>;
+
+/// Whether any operator has integer activations.
+pub fn has_integers(forms: &Forms) -> bool {
+    forms.values().any(|choice| choice.form.compute.is_integer())
+}
+
+/// Whether any weights are in blocks, which LiteRT's reference kernels compute wrongly.
+pub fn has_blocks(forms: &Forms) -> bool {
+    forms.values().any(|choice| matches!(choice.form.weights, Some((_, Granularity::Block(_)))))
+}
 /// Forms that a search wants in place of the planned ones.
 pub type Promotions = BTreeMap<NodeKey, Form>;
 

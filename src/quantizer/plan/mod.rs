@@ -14,7 +14,7 @@ mod ties;
 
 pub use calibrated::CalibratedModel;
 pub use encodings::{Encoding, Encodings};
-pub use forms::{Choice, Forms, KnownRanges, Planner, Promotions};
+pub use forms::{Choice, Forms, KnownRanges, Planner, Promotions, has_blocks, has_integers};
 pub use policy::{Mode, Policy};
 pub use ranges::RangeRule;
 pub use reason::Reason;

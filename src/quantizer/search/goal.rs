@@ -1,6 +1,6 @@
 //! What a search is after, and how far a candidate is from it.
 
-use crate::measure::{Estimate, Evaluation, FLOOR_DB};
+use crate::measure::{Estimate, Evaluation, FLOOR_DB, NO_BOUND_DB};
 use crate::model::numeric::decibels;
 use crate::support::size::ByteSize;
 
@@ -33,9 +33,6 @@ pub enum Demand {
     Budget(Budget),
 }
 
-/// Stands in for a bound that too few samples cannot give.
-const UNKNOWN_DB: f64 = -99.0;
-
 impl Demand {
     pub const DEFAULT: Self = Self::Floor(FLOOR_DB);
 
@@ -63,7 +60,7 @@ impl Demand {
         match self {
             Self::Floor(least) => estimate.figure.needed_db(least) - estimate.cautious_db,
             Self::Budget(Budget { min_sqnr: Some(least), .. }) => {
-                estimate.figure.needed_db(least) - estimate.bound_db.unwrap_or(UNKNOWN_DB)
+                estimate.figure.needed_db(least) - estimate.bound_db.unwrap_or(NO_BOUND_DB)
             }
             Self::Budget(_) => f64::MIN,
         }
